@@ -1,0 +1,1 @@
+"""Self-tuning matmul and flash attention kernels for JAX, written in Pallas."""

@@ -1,0 +1,135 @@
+"""The two interfaces that everything else is written against.
+
+A `Problem` says what to compute and a `Kernel` computes it. The primitive, the tuner, the benchmarks and
+the conformance tests know nothing else about either.
+"""
+
+import abc
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+
+from pallas_kernels.hardware.chip import Chip
+
+type Arrays = Mapping[str, jax.Array]
+type Specs = Mapping[str, jax.ShapeDtypeStruct]
+type Operands = tuple[tuple[str, jax.ShapeDtypeStruct], ...]
+
+
+def describe_operands(arrays: Mapping[str, Any]) -> Operands:
+    """The names, shapes and dtypes of `arrays`, hashable and in a fixed order."""
+    return tuple((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(arrays.items()))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem(abc.ABC):
+    """One pass of one operation: named operands in, named results out.
+
+    Subclasses add their options as fields and derive every size from `operands`, so that `vmap` and
+    sharding can resize a problem by replacing those alone.
+    """
+
+    operation: ClassVar[str]
+    """The name that its kernels are registered under."""
+
+    operands: Operands
+    pass_name: str = "forward"
+    """The entry of the user's `config` that applies."""
+
+    @property
+    def inputs(self) -> Specs:
+        return dict(self.operands)
+
+    def with_operands(self, arrays: Mapping[str, Any]) -> Self:
+        """The same options on operands of other shapes."""
+        return dataclasses.replace(self, operands=describe_operands(arrays))
+
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> Specs:
+        """What a kernel returns."""
+
+    @abc.abstractmethod
+    def axes(self, name: str) -> tuple[str | None, ...]:
+        """A label for each axis of an input or output; None for one that cannot be split.
+
+        Splitting all axes of one label into equal parts gives independent problems. An input without
+        the label, or of size 1 along it, is shared by the parts; such an output is their sum. `vmap`
+        folds its axis into the label "batch".
+        """
+
+    @property
+    @abc.abstractmethod
+    def flops(self) -> float:
+        """The useful operations, as far as shapes and static options tell."""
+
+    @property
+    def bytes_moved(self) -> float:
+        """Each input read once and each output written once."""
+        specs = [*self.inputs.values(), *self.outputs.values()]
+        return sum(math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) / 8 for x in specs)
+
+    @abc.abstractmethod
+    def signature(self) -> dict[str, int | str | bool]:
+        """All that affects which config is fastest, as readable plain data. It is the tuning key."""
+
+    @abc.abstractmethod
+    def bucketed(self) -> Self:
+        """The problem with its token counts rounded up, so that nearby lengths share one tuning result."""
+
+    @abc.abstractmethod
+    def sample(self, key: jax.Array) -> Arrays:
+        """Realistic random inputs, made on the default device."""
+
+    @abc.abstractmethod
+    def error(self, inputs: Arrays, outputs: Arrays) -> float:
+        """How far `outputs` are from the truth, in units of the tolerance: above 1, or NaN, is wrong.
+
+        It needs little memory and time at any size, and no kernel.
+        """
+
+
+class Standing(enum.IntEnum):
+    """A kernel's claim to be the default. The lowest one that takes a problem gets it."""
+
+    SPECIALIST = 0
+    """Written for this kind of problem on this chip, such as decoding."""
+    NATIVE = 1
+    """Measured level with the vendor library on this chip, or the library does the problem badly."""
+    LIBRARY = 2
+    PORTABLE = 3
+    """Runs here, but is not known to beat the library."""
+    FALLBACK = 4
+
+
+class Kernel[P: Problem, C](abc.ABC):
+    """One way to compute a kind of problem. `C` is a frozen dataclass of knobs: ints, bools and strings."""
+
+    implementation: ClassVar[str]
+    """Its name in `implementation=`. Several kernels may share one."""
+    version: ClassVar[int] = 1
+    """Raised when stored configs stop meaning what they meant."""
+    is_library: ClassVar[bool] = False
+    """The work is done by cuBLAS, cuDNN or XLA, so its speed is not this package's."""
+    stand_in: ClassVar[Chip | None] = None
+    """The chip that the interpreter plays when the kernel is named on a CPU."""
+
+    @abc.abstractmethod
+    def standing(self, problem: P, chip: Chip) -> Standing | None:
+        """None where it does not apply at all, as on a chip that it is not written for."""
+
+    @abc.abstractmethod
+    def refusal(self, problem: P, chip: Chip) -> str | None:
+        """Why it cannot take the problem, in words for the user."""
+
+    @abc.abstractmethod
+    def configs(self, problem: P, chip: Chip) -> Sequence[C]:
+        """Every legal config, in the order of the cost model: the first is the default."""
+
+    @abc.abstractmethod
+    def run(self, problem: P, config: C, chip: Chip, inputs: Arrays) -> Arrays:
+        """Traces the computation of `problem.outputs`."""

@@ -1,0 +1,1 @@
+"""Facts about chips, and the building blocks that kernels for them share."""

@@ -1,0 +1,1 @@
+"""Matrix products: their arguments, their meaning, and a folder of kernels per backend."""
