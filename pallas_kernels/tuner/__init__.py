@@ -1,0 +1,1 @@
+"""Finds the fastest config for a problem on a chip, and remembers it."""

@@ -1,0 +1,109 @@
+"""A tuning result, and the versioned JSON that holds a list of them."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+
+FORMAT = "pallas-kernels tuning results"
+VERSION = 1
+JAX_RELEASE = ".".join(jax.__version__.split(".")[:2])
+
+type Plain = dict[str, int | float | str | bool | None]
+
+
+class UnreadableError(ValueError):
+    """A file or one entry of it cannot be used. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One config of one kernel, and its time."""
+
+    kernel: str
+    version: int
+    config: Plain
+    microseconds: float
+    is_default: bool = False
+    """The cost model would have given this kernel the same config."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """What one search found for one problem on one kind of device."""
+
+    device_kind: str
+    operation: str
+    pass_name: str
+    signature: Plain
+    bucket: Plain
+    """The signature with its token counts rounded up."""
+    implementation: str | None = None
+    """Set if the caller named one, so that no other was tried."""
+    jax: str = JAX_RELEASE
+    search: str
+    choices: tuple[Choice, ...]
+    """The winner first, then the best configs of each kernel by time."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """A new result replaces an old one with the same key."""
+        signature = json.dumps(self.signature, sort_keys=True)
+        return self.device_kind, self.operation, self.pass_name, signature, self.implementation, self.jax
+
+    @classmethod
+    def from_entry(cls, entry: Any) -> Self:
+        """Checks an entry of a file. Fields that a later release added are passed over."""
+        _check_fields(entry, "a result", device_kind=str, operation=str, pass_name=str, jax=str, search=str)
+        _check_fields(entry, "a result", signature=dict, bucket=dict, choices=list)
+        if not isinstance(entry.get("implementation"), str | None) or not entry["choices"]:
+            raise UnreadableError("a result needs at least one choice, and a name or null as implementation")
+        for choice in entry["choices"]:
+            _check_fields(choice, "a choice", kernel=str, version=int, config=dict, microseconds=int | float)
+            if not 0 < choice["microseconds"] < math.inf:
+                raise UnreadableError(f"a choice has the impossible time {choice['microseconds']}")
+        choices = tuple(Choice(**_known_fields(Choice, choice)) for choice in entry["choices"])
+        return cls(**{**_known_fields(cls, entry), "choices": choices})
+
+    def to_entry(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "choices": [dataclasses.asdict(c) for c in self.choices]}
+
+
+def _check_fields(entry: Any, what: str, **types: Any) -> None:
+    if not isinstance(entry, dict):
+        raise UnreadableError(f"{what} must be an object, not {entry!r:.40}")
+    for name, expected in types.items():
+        if not isinstance(entry.get(name), expected):
+            raise UnreadableError(f"{what} has {name}={entry.get(name)!r:.40}")
+
+
+def _known_fields(cls: Any, entry: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: entry[field.name] for field in dataclasses.fields(cls) if field.name in entry}
+
+
+def decode(content: bytes | str) -> list[Any]:
+    """A file's entries, unchecked, so that a writer can keep those that it does not understand."""
+    try:
+        document = json.loads(content)  # Given bytes, it detects a byte-order mark and UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"it is not valid JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UnreadableError(f'it lacks "format": "{FORMAT}"')
+    _check_fields(document, "it", version=int, results=list)
+    if document["version"] > VERSION:
+        raise UnreadableError(f"a newer release wrote it (format {document['version']}, not {VERSION})")
+    return document["results"]
+
+
+def encode(entries: Iterable[Any]) -> str:
+    """One result a line, so that `grep` and `diff` work on the file."""
+    lines = ",\n".join(json.dumps(entry) for entry in entries)
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "results": [\n{lines}\n]}}\n'
+
+
+def describe(signature: Plain) -> str:
+    """A signature or a config in one line."""
+    return " ".join(f"{name}={value}" for name, value in signature.items())
