@@ -1,0 +1,152 @@
+"""Runs a jaxpr that was traced on scalars: as it is, on whole blocks inside a kernel, or under `vmap`."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+type Values = dict[core.Var, Any]
+type Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS_WITH_DERIVATIVE = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_LOOKUPS = ("dynamic_slice", "gather")
+_KERNEL_DTYPES = ("bool", "int32", "uint32", "float32")
+
+# What Mosaic GPU, Mosaic TPU and Triton all lower.
+_NATIVE = frozenset(
+    {"add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "square", "select_n"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"}
+    | {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
+    | {"exp", "exp2", "log", "tanh", "logistic", "sqrt", "rsqrt", "sin", "cos"}
+)
+
+
+def _integer_power(x: jax.Array, *, y: int) -> jax.Array:
+    power = functools.reduce(lax.mul, [x] * abs(y)) if y else lax.full_like(x, 1)
+    return 1 / power if y < 0 else power
+
+
+def _log1p(x: jax.Array, **_: Any) -> jax.Array:
+    # Near zero, 1 + x would round most of x away, and two terms of the series are exact to float32.
+    return jnp.where(abs(x) < 2**-8, x - x * x * (1 / 2 - x / 3), jnp.log(1 + x))
+
+
+def _convert(x: jax.Array, *, new_dtype: np.dtype, **_: Any) -> jax.Array:
+    if new_dtype == np.bool_:
+        return x != lax.full_like(x, 0)
+    if x.dtype == np.bool_:
+        return lax.select(x, lax.full(x.shape, 1, new_dtype), lax.full(x.shape, 0, new_dtype))
+    return lax.convert_element_type(x, new_dtype)
+
+
+# What one of them lacks, in terms of the above.
+_REWRITTEN: Mapping[str, Callable[..., jax.Array]] = {
+    "add_any": lax.add,
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "convert_element_type": _convert,
+    "copy": lambda x: x,
+    "integer_pow": _integer_power,
+    "log1p": _log1p,
+    "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
+    "pvary": lambda x, **_: x,
+    "stop_gradient": lambda x: x,
+}
+
+
+def read(values: Values, atom: Any) -> Any:
+    """The value of a variable or a literal."""
+    return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom]
+
+
+def run_equations(equations: Iterable[core.JaxprEqn], values: Values, apply: Apply) -> Values:
+    """`values`, extended by the result of each equation."""
+    values = dict(values)
+    for equation in equations:
+        results = apply(equation, [read(values, atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return values
+
+
+def run(program: core.ClosedJaxpr, apply: Apply, *arguments: Any) -> list[Any]:
+    jaxpr = program.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
+    values = run_equations(jaxpr.eqns, values, apply)
+    return [read(values, atom) for atom in jaxpr.outvars]
+
+
+def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """Applies the equation unchanged, except that a call to a jitted function is inlined."""
+    primitive = equation.primitive
+    if primitive.name in _CALLS:
+        return run(equation.params[_CALLS[primitive.name]], bind, *arguments)
+    results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def bind_on_one_device(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """Drops what the equation says about the caller's mesh, which a kernel does not see."""
+    if equation.primitive.name in ("pvary", "reshard"):
+        return arguments
+    unsharded = {name: None for name in ("sharding", "out_sharding") if name in equation.params}
+    return bind(equation.replace(params=equation.params | unsharded), arguments)
+
+
+def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """Also inlines functions with a custom derivative, so the result must not be differentiated again."""
+    body = (_CALLS | _CALLS_WITH_DERIVATIVE).get(equation.primitive.name)
+    if body is None:
+        return bind_on_one_device(equation, arguments)
+    return run(equation.params[body], bind_without_calls, *arguments)
+
+
+def bind_on_blocks(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """Applies an equation that has no `obstacle` to blocks. Kernels do not broadcast by themselves."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, arguments))
+    arguments = [jnp.broadcast_to(x, shape) for x in arguments]
+    name = equation.primitive.name
+    if name in _REWRITTEN:
+        return [_REWRITTEN[name](*arguments, **equation.params)]
+    if name == "ne" and arguments[0].dtype == np.bool_:  # A TPU cannot compare masks.
+        return [lax.bitwise_xor(*arguments)]
+    return bind(equation, arguments)
+
+
+def obstacle(equation: core.JaxprEqn) -> str | None:
+    """Why a kernel cannot apply the equation to blocks, to follow "it"."""
+    name = equation.primitive.name
+    inputs: list[Any] = [atom.aval for atom in equation.invars]
+    outputs: list[Any] = [variable.aval for variable in equation.outvars]
+    if name in _LOOKUPS:
+        return "looks up a table by position"
+    if name not in _NATIVE and name not in _REWRITTEN:
+        return f"uses the primitive {name!r}"
+    if any(aval.shape for aval in inputs + outputs):
+        return "computes with arrays, not scalars"
+    if name == "rem" and jnp.issubdtype(outputs[0].dtype, jnp.floating):
+        return "takes the remainder of floats"
+    if name == "select_n" and inputs[0].dtype != np.bool_:
+        return "selects by an integer"
+    if str(outputs[0].dtype) not in _KERNEL_DTYPES:
+        return f"computes in {outputs[0].dtype}"
+    return None
+
+
+def map_elements(function: Callable[..., Any], arguments: Sequence[Any], own_ranks: Sequence[int]) -> Any:
+    """Maps `function` over all but each argument's last `own_ranks` axes, without copying what broadcasts."""
+    arrays = [jnp.asarray(x) for x in arguments]
+    leading = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, own_ranks, strict=True)]
+    shape = jnp.broadcast_shapes(*leading)
+    for axis in range(-1, -len(shape) - 1, -1):
+        mapped = [0 if len(sizes) >= -axis and sizes[axis] != 1 else None for sizes in leading]
+        function = jax.vmap(function, tuple(mapped), axis_size=shape[axis])
+    squeezed = [
+        lax.squeeze(x, [axis for axis, size in enumerate(sizes) if size == 1])
+        for x, sizes in zip(arrays, leading, strict=True)
+    ]
+    return function(*squeezed)

@@ -1,0 +1,122 @@
+"""Tracing a user's function keeps its values and derivatives, and says truly whether kernels can lower it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import mods
+
+BATCH, HEADS, SIZE = 2, 3, 64
+SLOPES = np.float32([0.5, 0.25, 0.125])
+PREFIXES = np.int32([3, 40])
+TABLE = np.arange(HEADS * 2 * SIZE, dtype=np.float32).reshape(HEADS, -1)
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.sign(x)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), 3 * tangents[0]))
+
+
+def neighbourhood(score, batch, head, query, key):
+    near = (abs(query // 8 - key // 8) <= 1) & (abs(query % 8 - key % 8) <= 2)
+    return jnp.where(near, score, -jnp.inf)
+
+
+ELEMENTWISE = {
+    "alibi": lambda s, b, h, q, k: s + jnp.asarray(SLOPES)[h] * (k - q),
+    "computed slopes": lambda s, b, h, q, k: s - 2.0 ** -(h + 1.0) * abs(q - k),
+    "prefix": lambda s, b, h, q, k: jnp.where((k < jnp.asarray(PREFIXES)[b]) | (k <= q), s, -1e9),
+    "neighbourhood": neighbourhood,
+    "bool by head": lambda s, b, h, q, k: jnp.where(h % 2 == 0, s, -s) + (q > k),
+    "cap": lambda s, b, h, q, k: 5 * jnp.tanh(s / 5) + s * jax.nn.sigmoid(s),
+    "library functions": lambda s, b, h, q, k: jax.nn.softplus(s) + jax.nn.relu(s) ** 2 + jnp.clip(s, -1, 1),
+    "custom derivative": lambda s, b, h, q, k: straight_through(s) + lax.stop_gradient(s),
+}
+OBSTRUCTED = {
+    "is the same for every query and key": lambda s, b, h, q, k: h,
+    "looks up a table": lambda s, b, h, q, k: s * jnp.asarray(TABLE)[h, q - k + SIZE],
+    "uses the primitive 'atan'": lambda s, b, h, q, k: jnp.arctan(s),
+    "computes in bfloat16": lambda s, b, h, q, k: s.astype(jnp.bfloat16) * 2,
+}
+
+
+def trace(function):
+    return mods.trace_score_mod(function, BATCH, HEADS, np.dtype(np.float32))
+
+
+@pytest.mark.parametrize("name", [*ELEMENTWISE, *OBSTRUCTED])
+def test_value_and_slope_are_the_functions(name):
+    function = (ELEMENTWISE | OBSTRUCTED)[name]
+    scores = np.random.default_rng(0).normal(size=(BATCH, HEADS, SIZE, SIZE)).astype(np.float32)
+    indices = np.indices(scores.shape, np.int32)
+
+    @jax.jit
+    def both_ways(scores):
+        mod, operands = trace(function)
+        assert mod.obstacle is None if name in ELEMENTWISE else name in mod.obstacle
+        arguments = [scores, indices[2, :1, :1, :, :1], indices[3, :1, :1, :1]], list(operands.values())
+        by_autodiff = jax.jvp(
+            lambda x: mod.for_autodiff()([x, *arguments[0][1:]], arguments[1]),
+            [scores],
+            [jnp.ones_like(scores)],
+        )
+        direct = jax.value_and_grad(lambda *scalars: jnp.float32(function(*scalars)))
+        expected = jax.vmap(direct)(scores.ravel(), *indices.reshape(4, -1))
+        return mod(*arguments), mod.value_and_slope(*arguments), by_autodiff, expected
+
+    value, with_slope, by_autodiff, expected = both_ways(scores)
+    np.testing.assert_allclose(value.ravel(), expected[0], rtol=1e-5, atol=1e-6)
+    for pair in (with_slope, by_autodiff):
+        np.testing.assert_allclose(np.reshape(pair, (2, -1)), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_operands_have_size_one_where_they_are_constant():
+    def shapes(function):
+        return [x.shape for x in trace(function)[1].values()]
+
+    assert shapes(ELEMENTWISE["alibi"]) == [(1, HEADS, 1, 1)]
+    assert shapes(ELEMENTWISE["prefix"]) == [(BATCH, 1, 1, 1)]
+    assert shapes(neighbourhood) == []
+    assert (1, 1, 1, 1, *TABLE.shape) in shapes(OBSTRUCTED["looks up a table"])
+
+
+def test_mods_compare_by_what_they_compute():
+    def scaled(factor):
+        return trace(lambda s, b, h, q, k: s * factor)[0]
+
+    assert scaled(2.0) == scaled(2.0)
+    assert hash(scaled(2.0)) == hash(scaled(2.0))
+    assert scaled(2.0) != scaled(2.000001)
+    assert scaled(jnp.ones(3).sum()) == scaled(jnp.ones(4).sum()), "arrays are operands"
+    assert trace(lambda s, *_: straight_through(s))[0] != trace(lambda s, *_: jnp.sign(s))[0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_a_mod_without_obstacle_lowers_for_mosaic_gpu(name):
+    mod, operands = trace(ELEMENTWISE[name])
+    scores = jax.ShapeDtypeStruct((SIZE, 128), np.float32)
+    layout = plgpu.Layout.WGMMA
+
+    def body(scores_ref, *refs):
+        *operand_refs, _, result_ref = refs
+        block = plgpu.load(scores_ref, layout=layout, optimized=False)
+        positions = [plgpu.broadcasted_iota(np.int32, scores.shape, axis, layout=layout) for axis in (0, 1)]
+        arguments = [block, *positions], [ref[0, 0, 0, 0] for ref in operand_refs]
+        result_ref[...] = mod(*arguments) + sum(mod.value_and_slope(*arguments))
+
+    tiled = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
+    kernel = plgpu.kernel(
+        body,
+        out_type=scores,
+        scratch_types=[plgpu.SMEM(scores.shape, np.float32, transforms=tiled)],
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )
+    lowered = jax.jit(kernel).trace(scores, *operands.values()).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
