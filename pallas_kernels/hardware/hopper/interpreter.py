@@ -1,0 +1,33 @@
+"""Running Hopper kernels on a CPU, in Pallas's interpreter.
+
+The interpreter has no inline PTX, atomics or reducing copies. A building block that needs one asks
+`is_active()` and says the same thing in plain Pallas; kernels themselves never ask.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+_ACTIVE = contextvars.ContextVar("interpreting", default=False)
+
+
+def is_active() -> bool:
+    """Whether the kernel that is being traced is for the interpreter."""
+    return _ACTIVE.get()
+
+
+@contextlib.contextmanager
+def tracing_for(interpreted: bool) -> Iterator[None]:
+    token = _ACTIVE.set(interpreted)
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+
+
+def raise_on_race() -> None:
+    """Call it when an interpreted kernel has finished. JAX 0.11.2 only prints the races that it finds."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    if gpu_callbacks.get_races().races_found:
+        raise RuntimeError("The interpreter found a data race in a Hopper kernel; its report is above.")

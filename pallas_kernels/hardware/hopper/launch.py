@@ -1,0 +1,119 @@
+"""Launching a warp-specialised kernel: consumer warpgroups that compute, and one warp that feeds them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.dispatch.interface import Arrays, Specs
+from pallas_kernels.hardware.chip import H100, Chip
+from pallas_kernels.hardware.hopper import interpreter
+
+type Ref = Any
+"""A Pallas reference, perhaps indexed or transformed. JAX has no public type that covers them all."""
+
+WARPGROUP_ROWS = 64
+"""The rows of one wgmma."""
+
+# Two blocks are enough to interleave tiles, and make every block loop over several.
+STAND_IN = dataclasses.replace(H100, cores=2)
+
+_SCRATCH_ALIGNMENT = 1024
+_BARRIER_BYTES = 8
+
+
+def launch(
+    body: Callable[[dict[str, Ref], Any], None],
+    inputs: Arrays,
+    outputs: Specs,
+    scratch: Any,
+    *,
+    name: str,
+    chip: Chip,
+    blocks: int,
+    warpgroups: int,
+    cluster: int | None = None,
+    updated: Arrays | None = None,
+) -> dict[str, jax.Array]:
+    """Runs `body(refs, scratch)` on `blocks` blocks, or on that many clusters of `cluster` blocks.
+
+    `refs` holds the inputs, the outputs and the `updated` arrays by name. The last are changed in place,
+    and returned with the outputs. `scratch` is any pytree of shared memory and barriers.
+    """
+    in_place = {key: jax.new_ref(array) for key, array in (updated or {}).items()}
+
+    def kernel(*arguments: Any) -> None:
+        *refs, allocated = arguments
+        with interpreter.tracing_for(chip.interpreted):
+            body({**dict(zip([*inputs, *outputs], refs, strict=True)), **in_place}, allocated)
+
+    results = plgpu.kernel(
+        kernel,
+        out_type=list(outputs.values()),
+        scratch_types=[scratch],
+        grid=(blocks,),
+        grid_names=("block",),
+        cluster=(cluster,) if cluster else (),
+        cluster_names=("cluster",) if cluster else (),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if chip.interpreted else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            # Layouts and synchronisation are all explicit here, which also compiles faster.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+        ),
+    )(*inputs.values())
+    return dict(zip(outputs, results, strict=True)) | {key: jax.freeze(ref) for key, ref in in_place.items()}
+
+
+def specialise(
+    produce: Callable[[], None],
+    consume: Callable[[jax.Array], None],
+    *,
+    consumers: int,
+    registers: tuple[int, int] | None = None,
+) -> None:
+    """Runs `consume(index)` on the first warpgroups, and `produce()` on one warp of the last.
+
+    `registers` are those of a consumer thread and of a producer thread. By default the consumers get
+    all that the producer can spare; summed over the warpgroups, there are 512.
+    """
+    for_consumer, for_producer = registers or {1: (0, 0), 2: (240, 24), 3: (160, 32)}[consumers]
+    warpgroup = lax.axis_index("warpgroup")
+    moves_registers = consumers > 1 and not interpreter.is_active()
+
+    def producer() -> None:
+        if moves_registers:
+            plgpu.set_max_registers(for_producer, action="decrease")
+        if interpreter.is_active():
+            produce()
+        else:
+            plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce))
+
+    def consumer() -> None:
+        if moves_registers:
+            plgpu.set_max_registers(for_consumer, action="increase")
+        consume(warpgroup)
+
+    lax.cond(warpgroup == consumers, producer, consumer)
+
+
+def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:
+    """The shared memory that `launch` allocates for `scratch`."""
+    total = 0
+    for leaf in jax.tree.leaves(scratch):
+        if isinstance(leaf, plgpu.Barrier | plgpu.ClusterBarrier):
+            total += _BARRIER_BYTES * math.prod(leaf.num_barriers)  # type: ignore[arg-type]
+        else:
+            size = math.prod(leaf.shape) * jax.dtypes.itemsize_bits(leaf.dtype) // 8
+            total += pl.cdiv(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    return total

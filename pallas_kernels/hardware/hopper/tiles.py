@@ -1,0 +1,185 @@
+"""Matrices in shared memory, laid out so that both TMA and wgmma can use them.
+
+A matrix is stored as *chunks* of columns, 128 bytes wide and swizzled. Each chunk is one TMA box, so a copy
+may start at any row and have any row count and any width in multiples of 16 bytes: TMA reads zeros past
+the edge of an array, and drops writes there.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware.hopper.launch import Ref
+
+type Index = int | jax.Array
+
+CHUNK_BYTES = 128
+_SWIZZLE = (plgpu.SwizzleTransform(CHUNK_BYTES),)  # type: ignore[abstract]
+SWIZZLED = plgpu.RefType(_SWIZZLE)
+
+
+def chunk_width(dtype: DTypeLike) -> int:
+    return CHUNK_BYTES // jnp.dtype(dtype).itemsize
+
+
+def chunk_count(columns: int, dtype: DTypeLike) -> int:
+    """Also the number of copies, and so of barrier arrivals, that fill a tile."""
+    return pl.cdiv(columns, chunk_width(dtype))
+
+
+def allocate(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Any:
+    """Scratch for `slots` matrices. `rows` is a multiple of 8, the period of the swizzle."""
+    shape = (slots, chunk_count(columns, dtype), rows, chunk_width(dtype))
+    return plgpu.SMEM(shape, dtype, transforms=_SWIZZLE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A window on one slot of `allocate`. Rows and columns are as stored, whether or not it is transposed."""
+
+    buffer: Ref
+    slot: Index
+    rows: int
+    columns: int
+    first_row: Index = 0
+    first_column: Index = 0
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, buffer: Ref, slot: Index = 0, columns: int | None = None) -> Self:
+        _, chunks, rows, width = buffer.shape
+        return cls(buffer, slot, rows, columns or chunks * width)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.buffer.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def row_band(self, first: Index, count: int) -> Self:
+        """Some of the stored rows, starting at a multiple of 8."""
+        return dataclasses.replace(self, first_row=self.first_row + first, rows=count)
+
+    def column_band(self, first: Index, count: int) -> Self:
+        """Some of the stored columns. It starts on a chunk, or lies within one and is only used by wgmma."""
+        return dataclasses.replace(self, first_column=self.first_column + first, columns=count)
+
+    def load(
+        self, source: Ref, index: tuple[Index, ...], barrier: Ref, *, rows_axis: int, **options: Any
+    ) -> None:
+        """Starts to copy from global memory. `index` is the first element; the last axis has the columns."""
+        for chunk, window in self._windows(source, index, rows_axis):
+            plgpu.copy_gmem_to_smem(window, chunk, barrier, **options)
+
+    def store(self, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
+        """Starts to copy to global memory, as one group for `wait_for_stores`."""
+        for chunk, window in self._windows(target, index, rows_axis):
+            plgpu.copy_smem_to_gmem(chunk, window, commit_group=interpreter.is_active())
+        if not interpreter.is_active():
+            plgpu.commit_smem_to_gmem_group()
+
+    def add_to(self, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
+        """Like `store`, but adds atomically. No chunk may lie partly outside `target`."""
+        for number, (chunk, window) in enumerate(self._windows(target, index, rows_axis)):
+            if interpreter.is_active():
+                inside = index[-1] + number * chunk_width(self.dtype) < target.shape[-1]
+                pl.when(inside)(functools.partial(add_in_place, window, chunk[...]))
+            else:
+                plgpu.copy_smem_to_gmem(chunk, window, commit_group=False, reduction_op="add")
+        if not interpreter.is_active():
+            plgpu.commit_smem_to_gmem_group()
+
+    def write(self, value: jax.Array) -> None:
+        """Stores registers. Call `plgpu.commit_smem` before TMA or wgmma reads them."""
+        width = chunk_width(self.dtype)
+        if padding := -value.shape[1] % width:
+            value = jnp.concatenate([value, layouts.full((value.shape[0], padding), 0, value.dtype)], axis=1)
+        chunks = self._chunks(value.shape[1])
+        if interpreter.is_active():
+            chunks[...] = value.reshape(self.rows, -1, width).transpose(1, 0, 2)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.MATRIX))
+        def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
+            registers.store_tiled(mgpu.memref_unsqueeze(ref, 0), swizzle=CHUNK_BYTES)
+
+        store(chunks, value)
+
+    def read(self) -> jax.Array:
+        """Loads whole chunks into registers."""
+        chunks = self._chunks(self.columns)
+        if interpreter.is_active():
+            stored = chunks[...].transpose(1, 0, 2).reshape(self.rows, -1)
+            first = self.first_column % chunk_width(self.dtype)
+            stored = jax.lax.dynamic_slice_in_dim(stored, first, self.columns, axis=1)
+            return stored.T if self.transposed else stored
+
+        # ldmatrix transposes 16-bit elements only. Wider ones are fetched one by one.
+        one_by_one = self.transposed and self.dtype.itemsize == 4
+        layout = layouts.UNPAIRED if one_by_one else layouts.MATRIX
+
+        @plgpu.inline_mgpu(
+            arg_types=(SWIZZLED,), return_type=plgpu.ShapeDtypeStruct(self.shape, self.dtype, layout)
+        )
+        def load(_: Any, ref: Any) -> mgpu.FragmentedArray:
+            ref = mgpu.memref_unsqueeze(ref, 0)
+            ref = mgpu.memref_transpose(ref, (1, 0, 3, 2)) if self.transposed else ref
+            return mgpu.FragmentedArray.load_tiled(
+                ref,
+                CHUNK_BYTES,
+                layout=layout.to_mgpu(),
+                optimized=not one_by_one,
+                is_signed=mgpu.utils.is_signed(self.dtype),
+            )
+
+        return plgpu.layout_cast(load(chunks), layouts.MATRIX)
+
+    def _first_chunk(self) -> Index:
+        return self.first_column >> (chunk_width(self.dtype).bit_length() - 1)
+
+    def _chunks(self, columns: int) -> Ref:
+        chunks = pl.ds(self._first_chunk(), chunk_count(columns, self.dtype))
+        return self.buffer.at[self.slot, chunks, pl.ds(self.first_row, self.rows)]
+
+    def _windows(self, array: Ref, index: tuple[Index, ...], rows_axis: int) -> Iterator[tuple[Ref, Ref]]:
+        """Pairs each chunk with its part of `array`."""
+        width = chunk_width(self.dtype)
+        for chunk in range(chunk_count(self.columns, self.dtype)):
+            window: list[Any] = list(index)
+            window[rows_axis] = pl.ds(_traced(index[rows_axis]), self.rows)
+            window[-1] = pl.ds(_traced(index[-1] + chunk * width), width)
+            stored = self.buffer.at[self.slot, self._first_chunk() + chunk, pl.ds(self.first_row, self.rows)]
+            yield stored, array.at[tuple(window)]
+
+
+def wait_for_stores(pending: int = 0) -> None:
+    """Waits until all but the last `pending` calls of `Tile.store` have read their shared memory."""
+    plgpu.wait_smem_to_gmem(0 if interpreter.is_active() else pending, wait_read_only=True)
+
+
+def add_in_place(target: Ref, value: jax.Array) -> None:
+    """Adds registers to global memory, atomically."""
+    if interpreter.is_active():
+        target[...] += value
+    else:
+        plgpu.atomic_add(target, value)
+
+
+def _traced(start: Index) -> jax.Array:
+    """A box may overhang its array, which Pallas refuses when it knows the start."""
+    return jax.lax.add(jnp.int32(start), jnp.int32(0))
