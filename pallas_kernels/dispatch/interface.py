@@ -35,6 +35,8 @@ class Problem(abc.ABC):
 
     operation: ClassVar[str]
     """The name that its kernels are registered under."""
+    passes: ClassVar[tuple[str, ...] | None] = None
+    """Every `pass_name` of the operation, so that a misspelt entry of `config` is refused."""
 
     operands: Operands
     pass_name: str = "forward"
@@ -59,8 +61,12 @@ class Problem(abc.ABC):
 
         Splitting all axes of one label into equal parts gives independent problems. An input without
         the label, or of size 1 along it, is shared by the parts; such an output is their sum. `vmap`
-        folds its axis into the label "batch".
+        folds its axis into the label that needs the fewest copies, which is usually "batch".
         """
+
+    def broadcasts(self, name: str) -> bool:
+        """Whether kernels take this input with size 1 along a labelled axis on which others are longer."""
+        return False
 
     @property
     @abc.abstractmethod

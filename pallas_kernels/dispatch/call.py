@@ -1,0 +1,51 @@
+"""The primitive's static parameter: a problem, the axes that `vmap` added, and the user's wishes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from pallas_kernels.dispatch.interface import Problem, Specs
+from pallas_kernels.dispatch.knobs import Knobs
+from pallas_kernels.dispatch.recording import Recorder
+from pallas_kernels.tuner.mode import Mode
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    problem: Problem
+    implementation: str | None = None
+    knobs: Knobs = ()
+    mode: Mode | None = None
+    """The tuning mode is read while tracing: a `with` inside `jit` has ended by the time of lowering."""
+    recorder: Recorder | None = None
+    mapped_axes: int = 0
+    """Every operand has this many leading axes, each of the mapped size, or of size 1 if it is shared."""
+
+    def __repr__(self) -> str:
+        return f"{self.problem.operation}.{self.problem.pass_name}"
+
+    @property
+    def input_names(self) -> list[str]:
+        return [name for name, _ in self.problem.operands]
+
+    def on(self, operands: Sequence[Any]) -> Self:
+        """The same call on operands of other shapes, such as one device's share."""
+        specs = [jax.ShapeDtypeStruct(x.shape[self.mapped_axes :], x.dtype) for x in operands]
+        return dataclasses.replace(self, problem=self.problem.with_operands(self.name_inputs(specs)))
+
+    def name_inputs[T](self, operands: Sequence[T]) -> dict[str, T]:
+        return dict(zip(self.input_names, operands, strict=True))
+
+    def mapped_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
+        return jax.lax.broadcast_shapes(*(x.shape[: self.mapped_axes] for x in operands))
+
+    def outputs(self, operands: Sequence[Any]) -> Specs:
+        leading = self.mapped_shape(operands)
+        outputs = self.problem.outputs
+        return {name: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype) for name, x in outputs.items()}
+
+    def axes(self, name: str) -> tuple[str | None, ...]:
+        """As `Problem.axes`. A mapped axis is one more label, so sharding needs no rule of its own for it."""
+        return (*(f"mapped_{level}" for level in range(self.mapped_axes)), *self.problem.axes(name))

@@ -1,0 +1,44 @@
+"""Runs a Pallas kernel on a CPU, in its interpreter.
+
+Mosaic's interpreters have ordered effects and global state, which `jax.checkpoint`, partitioning and
+concurrent calls all break. So the kernel is a program of its own, run from a callback, one call at a time.
+"""
+
+import importlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from pallas_kernels.dispatch.interface import Arrays, Problem
+
+# A thread of its own also starts from JAX's global settings, outside any trace or mesh.
+_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pallas-interpreter")
+
+
+def interpret(
+    run: Callable[[Arrays], Arrays], problem: Problem, implementation: str, inputs: Arrays
+) -> Arrays:
+    # Compiling now lets a fault in the kernel raise as itself, and not from inside a callback.
+    program = _thread.submit(_compile, run, problem).result()
+
+    def execute(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        outputs = jax.tree.map(np.asarray, program(arrays))
+        if implementation == "hopper":
+            importlib.import_module("pallas_kernels.hardware.hopper.interpreter").raise_on_race()
+        return outputs
+
+    def callback(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        return _thread.submit(execute, jax.tree.map(np.asarray, arrays)).result()
+
+    return jax.pure_callback(callback, dict(problem.outputs), dict(inputs))
+
+
+def _compile(run: Callable[[Arrays], Arrays], problem: Problem) -> Any:
+    cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu) for name, x in problem.operands}
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
+        return jax.jit(lambda inputs: dict(run(inputs))).lower(specs).compile()

@@ -1,0 +1,157 @@
+"""The primitive's lowering: peel off the mesh, fold the mapped axes, and only then choose a kernel."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from pallas_kernels.dispatch import sharding
+from pallas_kernels.dispatch.call import Call
+from pallas_kernels.dispatch.choice import PLAIN_JAX, choose
+from pallas_kernels.dispatch.folding import run_mapped
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Problem
+from pallas_kernels.dispatch.interpreter import interpret
+from pallas_kernels.dispatch.notices import warn_once
+from pallas_kernels.hardware import compat
+from pallas_kernels.hardware.chip import Chip, describe, unknown
+
+
+def run_kernel[P: Problem, C](
+    kernel: Kernel[P, C], problem: P, config: C, chip: Chip, inputs: Arrays
+) -> Arrays:
+    """Traces exactly this kernel and config, for one device."""
+    run = functools.partial(kernel.run, problem, config, chip)
+    with _plain_settings(problem):
+        outputs = interpret(run, problem, kernel.implementation, inputs) if chip.interpreted else run(inputs)
+    for name, spec in problem.outputs.items():
+        if (outputs[name].shape, outputs[name].dtype) != (spec.shape, spec.dtype):
+            raise TypeError(f"{type(kernel).__name__} gave {jax.typeof(outputs[name])} for {name}: {spec}.")
+    return {name: outputs[name] for name in problem.outputs}
+
+
+@contextlib.contextmanager
+def _plain_settings(problem: Problem) -> Iterator[None]:
+    """Kernels are written for JAX's defaults. Under x64 their loop counters and indices would widen."""
+    specs = (*problem.inputs.values(), *problem.outputs.values())
+    with (
+        jax.enable_x64(any(x.dtype.name in ("float64", "int64", "uint64", "complex128") for x in specs)),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def lower(bind: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+    """`bind(call, *operands)` binds the primitive again, so that this rule runs for the per-device call."""
+    mesh = sharding.mesh_of(ctx.avals_in)
+    again = functools.partial(bind, call)
+    chip = _chip(ctx)
+
+    if mesh.explicit_axes and not mesh.auto_axes:
+        return _emit(ctx, functools.partial(sharding.over_explicit_axes, call, again), values)
+    if mesh.explicit_axes:
+        # Types show only the explicit part of a mixed sharding. The compiler sees all of it.
+        kinds = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
+        mesh = jax.sharding.AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, kinds, abstract_device=mesh.abstract_device
+        )
+        whole = NamedSharding(mesh, PartitionSpec())
+        ctx = ctx.replace(avals_in=[each.update(sharding=whole) for each in ctx.avals_in])
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _lower_without_explicit_axes(bind, ctx, values, call, chip)
+    return _lower_without_explicit_axes(bind, ctx, values, call, chip)
+
+
+def _lower_without_explicit_axes(
+    bind: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Sequence[Any], call: Call, chip: Chip
+) -> Any:
+    again = functools.partial(bind, call)
+    if not _is_per_device(ctx):
+        obstacle = _obstacle_to_partitioning(ctx, chip)
+        if obstacle is None:
+            if call.recorder is not None:
+                call.recorder.needs_compiling = True
+            return _emit(ctx, functools.partial(sharding.over_automatic_axes, call, again), values)
+        if call.implementation not in (None, PLAIN_JAX):
+            warn_once(f"{call.problem.operation} gathers its operands on every device: {obstacle}")
+            return _emit(ctx, functools.partial(sharding.on_every_device, again, _mesh(ctx)), values)
+        if call.implementation is None and chip.kind and chip.platform != "cpu":
+            warn_once(f"{call.problem.operation} falls back to the slower {PLAIN_JAX!r}: {obstacle}")
+        call = dataclasses.replace(call, implementation=PLAIN_JAX)
+    with _plain_settings(call.problem):
+        return _emit(ctx, functools.partial(_on_one_device, call, chip), values)
+
+
+def _on_one_device(call: Call, chip: Chip, *operands: jax.Array) -> list[jax.Array]:
+    def run(problem: Problem, inputs: Arrays) -> Arrays:
+        choice = choose(problem, chip, implementation=call.implementation, knobs=call.knobs, mode=call.mode)
+        if call.recorder is not None:
+            call.recorder.choices.append(choice)
+            return {name: jnp.zeros(x.shape, x.dtype) for name, x in problem.outputs.items()}
+        with jax.named_scope(f"{choice.kernel.implementation}_{problem.operation}_{problem.pass_name}"):
+            return run_kernel(choice.kernel, problem, choice.config, choice.chip, inputs)
+
+    outputs = run_mapped(run, call.problem, call.name_inputs(operands), call.mapped_shape(operands))
+    return [outputs[name] for name in call.problem.outputs]
+
+
+def _emit(ctx: mlir.LoweringRuleContext, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """Lowers `fn` in the primitive's place. Which axes a value varies over was settled while tracing."""
+    invariant = jax.sharding.ManualAxisType()
+    ctx = ctx.replace(avals_in=[each.update(manual_axis_type=invariant) for each in ctx.avals_in])
+    with compat.unchecked_varying_axes():
+        return mlir.lower_fun(fn, multiple_results=True)(ctx, *values)
+
+
+def _is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
+    context: Any = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return set(context.manual_axes) == set(context.mesh.axis_names)
+    return getattr(context, "num_devices", 1) == 1
+
+
+def _mesh(ctx: mlir.LoweringRuleContext) -> Any:
+    context: Any = ctx.module_context.axis_context
+    mesh = sharding.mesh_of(ctx.avals_in)
+    return context.abstract_mesh if mesh.empty else mesh
+
+
+def _obstacle_to_partitioning(ctx: mlir.LoweringRuleContext, chip: Chip) -> str | None:
+    """Why `custom_partitioning` cannot split the call over automatic mesh axes."""
+    context: Any = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        place = "inside a partly manual shard_map"
+    elif ctx.module_context.lowering_parameters.for_export or context.device_assignment is None:
+        place = "in a program without concrete devices"
+    elif chip.platform == "tpu":
+        place = "on a TPU"
+    else:
+        return None
+    return f"JAX cannot split a kernel over automatic mesh axes {place}. Use explicit axes or shard_map."
+
+
+def _chip(ctx: mlir.LoweringRuleContext) -> Chip:
+    """The chip that the program is lowered for, which need not be one of this machine's."""
+    (platform,) = ctx.platforms or ctx.module_context.platforms
+    context: Any = ctx.module_context.axis_context
+    mesh = getattr(context, "mesh", None)
+    if isinstance(mesh, jax.sharding.Mesh):
+        concrete = mesh.devices.flat[0]
+    else:
+        concrete = (getattr(context, "device_assignment", None) or [None])[0]
+    if ctx.module_context.lowering_parameters.for_export:
+        concrete = None  # The exporting machine says nothing about where the program will run.
+    abstract = (
+        sharding.mesh_of(ctx.avals_in).abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    )
+    if concrete is not None and abstract is not None and concrete.device_kind != abstract.device_kind:
+        concrete = None if describe(abstract).platform == platform else concrete
+    devices = (concrete, abstract, jax.sharding.get_abstract_mesh().abstract_device)
+    chips = (describe(device) for device in devices if device is not None)
+    return next((chip for chip in chips if chip.platform == platform), unknown(platform))

@@ -1,0 +1,16 @@
+"""Warnings that a program should see once, however many layers and shapes give rise to them."""
+
+from absl import logging
+
+_given: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _given:
+        _given.add(message)
+        logging.warning("pallas-kernels: %s", message)
+
+
+def forget() -> None:
+    """Lets every warning be given again."""
+    _given.clear()

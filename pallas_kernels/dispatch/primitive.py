@@ -1,0 +1,88 @@
+"""The one JAX primitive behind every kernel.
+
+Tracing only notes what is to be computed. `vmap` and sharding then settle each device's real shapes, and the
+kernel and its config are chosen last, while lowering for a known chip. JAX lowers equal calls once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_kernels.dispatch import sharding
+from pallas_kernels.dispatch.call import Call
+from pallas_kernels.dispatch.choice import check_implementation
+from pallas_kernels.dispatch.interface import Arrays, Problem
+from pallas_kernels.dispatch.knobs import knobs_for
+from pallas_kernels.dispatch.lowering import lower, run_kernel
+from pallas_kernels.dispatch.recording import current_recorder
+from pallas_kernels.hardware import compat
+from pallas_kernels.tuner import mode
+
+__all__ = ["kernel_p", "launch", "run_kernel"]
+
+kernel_p = Primitive("pallas_kernel")
+kernel_p.multiple_results = True
+
+
+def launch(
+    problem: Problem,
+    inputs: Arrays,
+    *,
+    implementation: str | None = None,
+    config: Mapping[str, Mapping[str, Any]] | None = None,
+) -> dict[str, jax.Array]:
+    """Computes `problem.outputs`. It has no derivative: each operation wraps it in its own `custom_vjp`.
+
+    `config` is the user's whole dict, with an entry for each pass.
+    """
+    check_implementation(implementation)
+    call = Call(problem, implementation, knobs_for(problem, config), mode.current(), current_recorder.value)
+    operands = sharding.vary_together([inputs[name] for name in call.input_names])
+    return dict(zip(problem.outputs, _bind(call, *operands), strict=True))
+
+
+def _bind(call: Call, *operands: Any) -> Sequence[jax.Array]:
+    return kernel_p.bind(*operands, call=call.on(operands))
+
+
+def _output_types(*types: Any, call: Call) -> list[jax.core.ShapedArray]:
+    split = sharding.split_by_types(call, types)
+    varying = frozenset().union(*(each.manual_axis_type.varying for each in types))
+    manual_axis_type = jax.sharding.ManualAxisType(varying=varying)
+    return [
+        jax.core.ShapedArray(x.shape, x.dtype, sharding=placement, manual_axis_type=manual_axis_type)
+        for x, placement in zip(call.outputs(types).values(), split.shardings(split.out_specs), strict=True)
+    ]
+
+
+def _map(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> Any:
+    """Only notes the axis. Folding it waits until sharding has been resolved, as it may itself be sharded."""
+    leading = [
+        jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    outputs = _bind(dataclasses.replace(call, mapped_axes=call.mapped_axes + 1), *leading)
+    return outputs, [0] * len(outputs)
+
+
+def _refuse_derivative(*_: Any, call: Call) -> NoReturn:
+    raise TypeError(
+        f"The {call.problem.operation} kernels have a first reverse-mode derivative only. For forward mode "
+        "or higher derivatives, pass implementation='xla'."
+    )
+
+
+kernel_p.def_impl(compat.eager_rule(kernel_p))
+kernel_p.def_abstract_eval(_output_types)
+batching.primitive_batchers[kernel_p] = _map
+ad.primitive_jvps[kernel_p] = _refuse_derivative
+compat.request_devices_for_lowering(kernel_p)
+# One rule for each platform, so that an export for several chooses for each of them.
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(kernel_p, functools.partial(lower, _bind), platform=_platform)

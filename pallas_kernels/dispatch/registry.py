@@ -1,0 +1,37 @@
+"""Which kernels exist. A new backend adds one line here."""
+
+import functools
+import importlib
+from typing import Any
+
+from absl import logging
+
+from pallas_kernels.dispatch.interface import Kernel
+
+KERNELS: dict[str, tuple[str, ...]] = {
+    "attention": (
+        # "pallas_kernels.attention.<module>:<a Kernel instance>",
+    ),
+    "matmul": (
+        # "pallas_kernels.matmul.<module>:<a Kernel instance>",
+    ),
+}
+"""By operation, as "module:attribute". Among kernels of equal standing, the earlier one is preferred."""
+
+
+def kernels(operation: str) -> tuple[Kernel[Any, Any], ...]:
+    """The kernels of an operation, imported on first use."""
+    return tuple(kernel for path in KERNELS[operation] if (kernel := _load(path)) is not None)
+
+
+@functools.cache
+def _load(path: str) -> Kernel[Any, Any] | None:
+    module, attribute = path.split(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except ImportError as error:
+        # A JAX release may drop one of Pallas's lowerings. The other kernels still serve.
+        if not (error.name or "").startswith("jax"):
+            raise
+        logging.warning("pallas-kernels: %s is unavailable with this JAX: %s", module, error)
+        return None

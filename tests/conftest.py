@@ -1,0 +1,51 @@
+"""Settings for the whole suite. They are made before JAX starts a backend."""
+
+import os
+import tempfile
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# No test reads or writes the user's own tuning results.
+_tuning_cache = tempfile.TemporaryDirectory(prefix="pallas-kernels-tests-")
+os.environ["PALLAS_KERNELS_CACHE_DIR"] = _tuning_cache.name
+os.environ.pop("PALLAS_KERNELS_TUNING", None)
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+from pallas_kernels.dispatch import notices  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and jax.default_backend() != "gpu" and not item.config.option.slow:
+        pytest.skip("slow without a GPU; pass --slow")
+
+
+def pytest_unconfigure():
+    _tuning_cache.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    notices.forget()

@@ -1,0 +1,13 @@
+import jax
+import pytest
+
+from pallas_kernels.dispatch import registry
+from tests.support import toy
+
+
+@pytest.fixture(autouse=True)
+def _toy_operation(monkeypatch):
+    monkeypatch.setitem(registry.KERNELS, "toy", toy.KERNELS)
+    toy.RUNS.clear()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

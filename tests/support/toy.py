@@ -1,0 +1,119 @@
+"""A small operation with every kind of axis, and kernels that note what they were asked to run.
+
+    out[b, r, h] = dot(x[b, r, h], weight[b, h // group]) + cumsum(shift[b])[r]
+
+The weight's heads are grouped, `weight` and `shift` may have batch 1, and the rows cannot be split.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.dispatch import sharding
+from pallas_kernels.dispatch.interface import Kernel, Problem, Standing, describe_operands
+from pallas_kernels.dispatch.primitive import launch
+from pallas_kernels.hardware.chip import H100
+
+INPUTS = ("x", "weight", "shift")
+RUNS = []
+
+
+def reference(x, weight, shift):
+    weight = jnp.repeat(weight, x.shape[2] // weight.shape[1], axis=1)
+    return (x * weight[:, None]).sum(-1) + jnp.cumsum(shift, axis=1)[..., None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToyProblem(Problem):
+    operation = "toy"
+    passes = ("forward", "backward")
+    flops = 0.0
+
+    @property
+    def outputs(self):
+        if self.pass_name == "backward":
+            return {f"d_{name}": self.inputs[name] for name in INPUTS}
+        return {"out": jax.ShapeDtypeStruct(self.inputs["x"].shape[:3], self.inputs["x"].dtype)}
+
+    def axes(self, name):
+        return {
+            "x": ("batch", None, "heads", None),
+            "weight": ("batch", "heads", None),
+            "shift": ("batch", None),
+            "out": ("batch", None, "heads"),
+        }[name.removeprefix("d_")]
+
+    def broadcasts(self, name):
+        return name in ("weight", "shift")
+
+    def signature(self):
+        return {"shape": str(self.inputs["x"].shape)}
+
+    def bucketed(self):
+        return self
+
+    def sample(self, key):
+        return {name: jax.random.normal(key, x.shape, x.dtype) for name, x in self.operands}
+
+    def error(self, inputs, outputs):
+        return max(float(abs(outputs[name] - x).max()) for name, x in compute(self, inputs).items()) / 1e-4
+
+
+def compute(problem, inputs):
+    out, pull_back = jax.vjp(reference, *(inputs[name] for name in INPUTS))
+    if problem.pass_name == "forward":
+        return {"out": out}
+    return dict(zip(problem.outputs, pull_back(inputs["d_out"]), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    block: int
+    stages: int
+
+
+class Plain(Kernel):
+    implementation = "xla"
+
+    def standing(self, problem, chip):
+        return Standing.FALLBACK
+
+    def refusal(self, problem, chip):
+        return None
+
+    def configs(self, problem, chip):
+        return [Blocks(128, 2), Blocks(64, 4), Blocks(64, 2)]
+
+    def run(self, problem, config, chip, inputs):
+        RUNS.append((self.implementation, problem, config, chip))
+        return compute(problem, inputs)
+
+
+class Native(Plain):
+    implementation = "triton"
+    stand_in = H100
+
+    def standing(self, problem, chip):
+        return Standing.NATIVE if chip.platform == "cuda" else None
+
+    def refusal(self, problem, chip):
+        return "the last axis must be even" if problem.inputs["x"].shape[3] % 2 else None
+
+
+PLAIN, NATIVE = Plain(), Native()
+KERNELS = (f"{__name__}:PLAIN", f"{__name__}:NATIVE")
+
+
+def toy(x, weight, shift, **options):
+    def run(pass_name, inputs):
+        return launch(ToyProblem(operands=describe_operands(inputs), pass_name=pass_name), inputs, **options)
+
+    def backward(inputs, d_out):
+        gradients = run("backward", {**inputs, "d_out": d_out})
+        return ({name: gradients[f"d_{name}"] for name in INPUTS},)
+
+    operation = jax.custom_vjp(lambda inputs: run("forward", inputs)["out"])
+    operation.defvjp(lambda inputs: (run("forward", inputs)["out"], inputs), backward)
+    inputs = dict(zip(INPUTS, (x, weight, shift), strict=True))
+    return operation(sharding.align(ToyProblem(operands=describe_operands(inputs)), inputs))
