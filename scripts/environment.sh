@@ -1,0 +1,81 @@
+# Sourced by the other scripts. `prepare` sets $python to an interpreter that has what the package needs.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# Runs it, because a pyenv shim exists even where its version is not selected.
+is_recent_python() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' >/dev/null 2>&1
+}
+
+# Prints the extra that matches the NVIDIA driver, or nothing without one.
+cuda_extra() {
+    local driver
+    [[ ${JAX_PLATFORMS:-} != cpu ]] || return 0
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || return 0
+    if [[ $driver =~ ^([0-9]+)\. ]]; then
+        if ((BASH_REMATCH[1] >= 580)); then echo cuda13; else echo cuda12; fi
+    fi
+}
+
+find_python() {
+    local candidate
+    for candidate in python3 python3.{12..16} python \
+        "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.*/bin/python3 /usr/bin/python3 /usr/local/bin/python3; do
+        if is_recent_python "$candidate" && "$candidate" -c 'import ensurepip' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+}
+
+# Makes the virtual environment $1. Without a recent Python on the machine, uv finds or downloads one.
+create_environment() {
+    local base
+    base=$(find_python)
+    if [[ -n $base ]]; then
+        "$base" -m venv --clear "$1"
+        return
+    fi
+    if ! command -v uv >/dev/null; then
+        python3 -m pip install --quiet --target "$root/.tools" uv || true
+        PATH="$root/.tools/bin:$PATH"
+    fi
+    uv venv --quiet --seed --python '>=3.12' "$1" ||
+        fail "found no Python 3.12 or later, and uv could not get one. Install one and run this again."
+}
+
+# prepare FOLDER EXTRAS [REQUIREMENT...]: installs into $root/FOLDER, once for each pyproject.toml.
+prepare() {
+    local folder=$root/$1 extras=$2 stamp
+    shift 2
+    python=$folder/bin/python
+    stamp="$(cksum <"$root/pyproject.toml") $root $extras $*"
+    if is_recent_python "$python" && [[ $(cat "$folder/installed" 2>/dev/null) == "$stamp" ]]; then
+        return
+    fi
+    echo "Installing into $folder ..." >&2
+    is_recent_python "$python" && "$python" -m pip --version >/dev/null 2>&1 || create_environment "$folder"
+    local install=("$python" -m pip install --quiet --disable-pip-version-check)
+    if command -v uv >/dev/null; then
+        install=(uv pip install --quiet --python "$python")
+    fi
+    (cd "$root" && "${install[@]}" --upgrade --editable ".${extras:+[$extras]}" "$@") ||
+        fail "could not install the dependencies. To use a Python that has them, set PALLAS_KERNELS_PYTHON."
+    echo "$stamp" >"$folder/installed"
+}
+
+# use_own_python EXTRAS: succeeds if the user named an interpreter, or if python3 lacks nothing.
+use_own_python() {
+    python=${PALLAS_KERNELS_PYTHON:-python3}
+    if [[ -n ${PALLAS_KERNELS_PYTHON:-} ]]; then
+        is_recent_python "$python" || fail "PALLAS_KERNELS_PYTHON=$python is not Python 3.12 or later."
+    else
+        is_recent_python "$python" && "$python" "$root/scripts/is_ready.py" "$@"
+    fi
+}
