@@ -50,16 +50,12 @@ def from_dots(problem: AttentionProblem, block: Block, dots: jax.Array, *, parti
     if problem.has("bias"):
         values = values + block.read("bias").astype(dots.dtype)
     if mod := problem.score_mod:
-        positions = (query_position(problem, block), block.key_index())
+        arguments = (values, query_position(problem, block), block.key_index())
         operands = [block.read(name) for name in mod.operands]
-
-        def modify(scores: jax.Array) -> jax.Array:
-            return mod((scores, *positions), operands)
-
         if problem.is_backward:
-            values, mod_slope = jax.jvp(modify, (values,), (jnp.ones_like(values),))
+            values, mod_slope = mod.value_and_slope(arguments, operands)
         else:
-            values = modify(values)
+            values = mod(arguments, operands)
     if partial and (visible := visibility.visible(problem, block)) is not None:
         values = jnp.where(visible, values, -jnp.inf)
     return Scores(values, capped, mod_slope)

@@ -1,5 +1,8 @@
 """Where the elements of a value sit in a warpgroup's registers."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -40,3 +43,9 @@ def load_vector(ref: Ref, axis: int) -> jax.Array:
     if interpreter.is_active():
         return ref[...]
     return plgpu.load(ref, layout=(PER_ROW, PER_COLUMN)[axis], optimized=False)
+
+
+def fold_columns(matrix: jax.Array) -> jax.Array:
+    """Sums each row down to eight columns, which takes no traffic between threads."""
+    strips = [matrix[:, first : first + 8] for first in range(0, matrix.shape[1], 8)]
+    return functools.reduce(operator.add, strips)

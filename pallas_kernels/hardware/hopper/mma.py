@@ -135,7 +135,7 @@ def _words(matrix: mgpu.FragmentedArray) -> list[ir.Value]:
 
 
 def _instructions(a: Tile | jax.Array, b: Tile, *, accumulates: bool) -> str:
-    """PTX for one product. Its operands are, in order: results, any old values of them, `b` and `a`."""
+    """PTX for one product. Its operands, in order: results, any old values of them, `b` and `a`."""
     (m, k), n = a.shape, b.shape[1]
     step = _STEP_BYTES // b.dtype.itemsize
     per_band, results = n // 2, m * n // 128

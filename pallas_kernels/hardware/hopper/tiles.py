@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.hardware.hopper import interpreter, layouts
 from pallas_kernels.hardware.hopper.launch import Ref
@@ -23,6 +24,7 @@ from pallas_kernels.hardware.hopper.launch import Ref
 type Index = int | jax.Array
 
 CHUNK_BYTES = 128
+_UNSWIZZLED = 16
 _SWIZZLE = (plgpu.SwizzleTransform(CHUNK_BYTES),)  # type: ignore[abstract]
 SWIZZLED = plgpu.RefType(_SWIZZLE)
 
@@ -173,11 +175,21 @@ def wait_for_stores(pending: int = 0) -> None:
 
 
 def add_in_place(target: Ref, value: jax.Array) -> None:
-    """Adds registers to global memory, atomically."""
+    """Adds float32 registers to global memory, atomically. One thread's additions keep their order."""
     if interpreter.is_active():
         target[...] += value
-    else:
-        plgpu.atomic_add(target, value)
+        return
+
+    # `plgpu.atomic_add` sends the two floats of a register apart, which doubles the requests to L2.
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layouts.MATRIX))
+    def add(_: Any, ref: Any, matrix: mgpu.FragmentedArray) -> None:
+        whole = mgpu.memref_unsqueeze(mgpu.memref_unsqueeze(ref, 0), 0)
+        transfers = matrix.transfer_tiled(whole, _UNSWIZZLED, matrix.layout, matrix.shape, optimized=False)
+        for register_of, *_, pointer in transfers:
+            pair = [vector.extract(register_of(matrix.registers), [], [i]) for i in range(2)]
+            mgpu.utils.inline_ptx("red.relaxed.gpu.global.add.v2.f32 [$0], {$1, $2};", pointer, *pair)
+
+    add(target, value)
 
 
 def _traced(start: Index) -> jax.Array:
