@@ -1,7 +1,15 @@
 """Self-tuning matmul and flash attention kernels for JAX, written in Pallas."""
 
 from pallas_kernels.dispatch.checkpoint import checkpoint_policy
+from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
+from pallas_kernels.matmul.quantized import Quantized, quantize
 
 __all__ = [
+    "Quantized",
     "checkpoint_policy",
+    "dot_general",
+    "gated_matmul",
+    "matmul",
+    "quantize",
+    "ragged_dot",
 ]

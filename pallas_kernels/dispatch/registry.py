@@ -12,9 +12,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
         # "pallas_kernels.attention.<module>:<a Kernel instance>",
     ),
-    "matmul": (
-        # "pallas_kernels.matmul.<module>:<a Kernel instance>",
-    ),
+    "matmul": ("pallas_kernels.matmul.xla:KERNEL",),
 }
 """By operation, as "module:attribute". Among kernels of equal standing, the earlier one is preferred."""
 

@@ -1,0 +1,127 @@
+"""Products written the plain way, and the accuracy rule that every implementation is held to."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import pallas_kernels as pk
+
+
+def normal(shape, dtype=jnp.bfloat16, seed=0, scale=1.0):
+    values = np.random.default_rng([seed, *shape]).normal(size=shape) * scale
+    return np.asarray(values).astype(jnp.dtype(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A call of one public function, beside the same thing in plain JAX.
+
+    `ours(*arguments, **options)` and `plain(*arguments)` take arrays. Quantized arguments reach `plain`
+    dequantized.
+    """
+
+    ours: Callable[..., jax.Array]
+    plain: Callable[..., jax.Array]
+    arguments: tuple[Any, ...]
+
+
+def matmul(a, b, bias=None, residual=None, activation=None, **fixed):
+    def ours(a, b, bias, residual, **options):
+        return pk.matmul(a, b, bias=bias, activation=activation, residual=residual, **fixed, **options)
+
+    def plain(a, b, bias, residual):
+        wanted = fixed.get("preferred_element_type") if a.dtype != np.float64 else None
+        y = jnp.matmul(a, b, precision=fixed.get("precision"), preferred_element_type=wanted)
+        y = y if bias is None else y + bias.astype(y.dtype)
+        y = y if activation is None else activation(y)
+        return y if residual is None else y + residual.astype(y.dtype)
+
+    return Product(ours, plain, (a, b, bias, residual))
+
+
+def gated(x, w_gate, w_up, activation=jax.nn.silu):
+    def ours(*arguments, **options):
+        return pk.gated_matmul(*arguments, activation=activation, **options)
+
+    return Product(ours, lambda x, w_gate, w_up: activation(x @ w_gate) * (x @ w_up), (x, w_gate, w_up))
+
+
+def dot_general(lhs, rhs, numbers, **fixed):
+    def ours(lhs, rhs, **options):
+        return pk.dot_general(lhs, rhs, numbers, **fixed, **options)
+
+    return Product(ours, lambda lhs, rhs: lax.dot_general(lhs, rhs, numbers), (lhs, rhs))
+
+
+def ragged(lhs, rhs, sizes):
+    """The plain form slices with NumPy's integers, so it shares nothing with `lax.ragged_dot`."""
+    ends = np.cumsum(sizes)
+
+    def plain(lhs, rhs, _):
+        parts = [
+            lhs[end - size : end] @ rhs[i] for i, (size, end) in enumerate(zip(sizes, ends, strict=True))
+        ]
+        return jnp.concatenate([*parts, jnp.zeros((len(lhs) - ends[-1], rhs.shape[2]), lhs.dtype)])
+
+    return Product(pk.ragged_dot, plain, (lhs, rhs, np.asarray(sizes, np.int32)))
+
+
+def _is_quantized(x):
+    return isinstance(x, pk.Quantized)
+
+
+def _is_trained(x):
+    return x is not None and not _is_quantized(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize > 1
+
+
+def _dequantized(x, dtype):
+    """In NumPy, so that the oracle shares nothing with the package."""
+    scale = np.asarray(x.scale, np.float64)
+    for axis, step in enumerate(x.block_shape):
+        scale = scale.take(np.arange(x.shape[axis]) // step, axis)
+    return (np.asarray(x.values).astype(np.float64) * scale).astype(dtype)
+
+
+def _value_and_gradients(function, arguments, trained, cotangent):
+    def run(arguments, cotangent):
+        def of_trained(*chosen):
+            replaced = dict(zip(trained, chosen, strict=True))
+            return function(*(replaced.get(i, x) for i, x in enumerate(arguments)))
+
+        if not trained:
+            return (of_trained(),)
+        value, pull_back = jax.vjp(of_trained, *(arguments[i] for i in trained))
+        return value, *pull_back(cotangent.astype(value.dtype))
+
+    return [np.asarray(x) for x in jax.jit(run)(arguments, cotangent)]
+
+
+def assert_accurate(product, *, gradients=False, **options):
+    """Our worst error against float64 is at most twice plain JAX's, plus half a unit of rounding."""
+    arguments = product.arguments
+    trained = [i for i, x in enumerate(arguments) if gradients and _is_trained(x)]
+    result = jax.eval_shape(lambda *arguments: product.ours(*arguments, **options), *arguments)
+    cotangent = normal(result.shape, result.dtype, seed=99)
+    got = _value_and_gradients(lambda *xs: product.ours(*xs, **options), arguments, trained, cotangent)
+
+    dtype = next((x.dtype for x in arguments[:2] if not _is_quantized(x) and x.itemsize > 1), jnp.bfloat16)
+    narrow = [_dequantized(x, dtype) if _is_quantized(x) else x for x in arguments]
+    wide = [_dequantized(x, np.float64) if _is_quantized(x) else x for x in arguments]
+    wide = [x if x is None or x.dtype == np.int32 else np.asarray(x).astype(np.float64) for x in wide]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        plain = _value_and_gradients(product.plain, narrow, trained, cotangent)
+        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+            truth = _value_and_gradients(product.plain, wide, trained, cotangent)
+
+    names = ["the result", *(f"the gradient of argument {i}" for i in trained)]
+    for name, ours, theirs, exact in zip(names, got, plain, truth, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+        error, allowed = (np.abs(x.astype(np.float64) - exact).max(initial=0) for x in (ours, theirs))
+        floor = float(jnp.finfo(ours.dtype).eps) / 2 * np.abs(exact).max(initial=0)
+        assert error <= 2 * allowed + floor, f"{name} errs by {error:.3g}; plain JAX by {allowed:.3g}"
+    return got
