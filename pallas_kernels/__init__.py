@@ -1,5 +1,6 @@
 """Self-tuning matmul and flash attention kernels for JAX, written in Pallas."""
 
+from pallas_kernels.attention.api import flash_attention
 from pallas_kernels.dispatch.checkpoint import checkpoint_policy
 from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
 from pallas_kernels.matmul.quantized import Quantized, quantize
@@ -8,6 +9,7 @@ __all__ = [
     "Quantized",
     "checkpoint_policy",
     "dot_general",
+    "flash_attention",
     "gated_matmul",
     "matmul",
     "quantize",

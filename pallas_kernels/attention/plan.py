@@ -52,7 +52,7 @@ def make_plan(problem: AttentionProblem, inputs: Arrays, blocking: Blocking, *, 
     total, order = span.stop - span.first, None
     partial = total - (span.stop_full - span.first_full)
     if visibility.is_irregular(problem):
-        some, every = _classify(problem, inputs, blocking, span)
+        some, every = classify(problem, inputs, blocking, span)
         total, partial = some.sum(-1), (some & ~every).sum(-1)
         order = jnp.argsort(jnp.where(some, every.astype(jnp.int8), 2), stable=True).astype(jnp.int32)
     visits = Visits(
@@ -66,7 +66,7 @@ def make_plan(problem: AttentionProblem, inputs: Arrays, blocking: Blocking, *, 
     return Plan(numbers.stack(columns, axis=-1), order)
 
 
-def _classify(
+def classify(
     problem: AttentionProblem, inputs: Arrays, blocking: Blocking, span: visibility.Span
 ) -> tuple[jax.Array, jax.Array]:
     """Whether some, and whether all, scores of each block are visible: [batch, heads, tiles, blocks]."""

@@ -24,10 +24,12 @@ and for each name in `side_gradients`.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.attention.mods import Mod
 from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
@@ -53,7 +55,7 @@ class AttentionProblem(Problem):
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     precision: str | None = None
-    """Of float32 products, as `lax.dot_general` takes it. None for other dtypes."""
+    """Of float32 products: "default", "high", "highest" or a `DotAlgorithmPreset`'s name. Otherwise None."""
     reproducible: bool = False
     keeps_statistics: bool = False
     side_gradients: tuple[str, ...] = ()
@@ -64,6 +66,10 @@ class AttentionProblem(Problem):
     @property
     def dtype(self) -> jnp.dtype:
         return self.inputs["query"].dtype
+
+    @property
+    def score_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float64 if self.dtype == jnp.float64 else jnp.float32)
 
     @property
     def batch(self) -> int:
@@ -117,9 +123,7 @@ class AttentionProblem(Problem):
         if self.is_backward:
             return {f"d_{name}": self.inputs[name] for name in (*MAIN_OPERANDS, *self.side_gradients)}
         out = jax.ShapeDtypeStruct((self.batch, self.queries, self.heads, self.value_dim), self.dtype)
-        per_row = jax.ShapeDtypeStruct(
-            (self.batch, self.heads, self.queries), jnp.promote_types(self.dtype, jnp.float32)
-        )
+        per_row = jax.ShapeDtypeStruct((self.batch, self.heads, self.queries), self.score_dtype)
         statistics = STATISTICS[: 1 + self.has_unbounded_scores] if self.keeps_statistics else ()
         return {"out": out, **dict.fromkeys(statistics, per_row)}
 
@@ -130,18 +134,89 @@ class AttentionProblem(Problem):
         rank = 3 if name in STATISTICS else self.inputs[name].ndim
         return ("batch", "heads", *[None] * (rank - 2))
 
+    def broadcasts(self, name: str) -> bool:
+        return name in self.side_operands
+
+    def forward_pass(self) -> Self:
+        """The pass that gives this one its output and statistics."""
+        inputs = {name: self.inputs[name] for name in (*MAIN_OPERANDS, *self.side_operands)}
+        forward = dataclasses.replace(self, pass_name="forward", keeps_statistics=True, side_gradients=())
+        return forward.with_operands(inputs)
+
+    def backward_pass(self, differentiated: Iterable[str] = ()) -> Self:
+        """The pass after this one, with the gradients of the side operands among `differentiated`."""
+        forward = self.forward_pass()
+        backward = dataclasses.replace(
+            forward,
+            pass_name="backward",
+            keeps_statistics=False,
+            side_gradients=tuple(sorted(self.side_operands.keys() & differentiated)),
+        )
+        return backward.with_operands({**forward.inputs, **forward.outputs, "d_out": forward.outputs["out"]})
+
     @property
     def flops(self) -> float:
-        raise NotImplementedError
+        position = self.offset + np.arange(self.queries, dtype=np.int64)
+        if self.has("query_offset"):  # Usually, the queries are the last tokens.
+            position += max(self.keys - self.queries, 0)
+        first = np.zeros_like(position) if self.before is None else np.maximum(position - self.before, 0)
+        stop = self.keys if self.after is None else np.minimum(position + self.after + 1, self.keys)
+        scores = self.batch * self.heads * float(np.maximum(stop - first, 0).sum())
+        return scores * 2 * (self.dim + self.value_dim) * (2.5 if self.is_backward else 1)
 
     def signature(self) -> dict[str, int | str | bool]:
-        raise NotImplementedError
+        sizes = ("batch", "queries", "keys", "heads", "kv_heads", "dim", "value_dim")
+        signature = {"dtype": self.dtype.name, **{name: getattr(self, name) for name in sizes}}
+        if (self.before, self.after) == (None, 0):
+            signature["causal"] = True
+        elif (self.before, self.after) != (None, None):
+            signature["window"] = f"{self.before},{self.after}"
+        options = {
+            "offset": self.offset,
+            "soft_cap": self.soft_cap is not None,
+            "dropout": self.dropout_rate > 0,
+            "score_mod": self.score_mod and self.score_mod.digest,
+            "mask_mod": self.mask_mod and self.mask_mod.digest,
+            "bias": self.has("bias") and f"{self.inputs['bias'].dtype.name}[{self._axes_of('bias')}]",
+            "mask": self.has("mask") and f"[{self._axes_of('mask')}]",
+            "segments": self.has("query_segments"),
+            **{name: self.has(name) for name in ("query_lengths", "key_lengths", "query_offset", "sinks")},
+            "precision": self.precision != "default" and self.precision,
+            "reproducible": self.reproducible and self.is_backward,
+            "gradients": ",".join(self.side_gradients),
+        }
+        return signature | {name: value for name, value in options.items() if value}
+
+    def _axes_of(self, name: str) -> str:
+        """Such as "1hqk": the axes along which a side operand varies."""
+        return "".join(
+            axis if size > 1 else "1" for axis, size in zip("bhqk", self.inputs[name].shape, strict=True)
+        )
 
     def bucketed(self) -> Self:
-        raise NotImplementedError
+        operands = {}
+        for name, spec in self.operands:
+            is_main = name.removeprefix("d_") in (*MAIN_OPERANDS, "out")
+            counts_tokens = (0, 1) if is_main else (0, 2, 3)
+            shape = [_bucket(size) if axis in counts_tokens else size for axis, size in enumerate(spec.shape)]
+            operands[name] = jax.ShapeDtypeStruct(shape, spec.dtype)
+        offset = _bucket(self.offset) if self.offset >= 0 else -_bucket(-self.offset)
+        if self.offset and self.offset == self.keys - self.queries:
+            offset = _bucket(self.keys) - _bucket(self.queries)
+        return dataclasses.replace(self.with_operands(operands), offset=offset)
 
     def sample(self, key: jax.Array) -> Arrays:
-        raise NotImplementedError
+        from pallas_kernels.attention import samples  # It imports this module.
+
+        return samples.sample(self, key)
 
     def error(self, inputs: Arrays, outputs: Arrays) -> float:
-        raise NotImplementedError
+        from pallas_kernels.attention import spot_check  # It imports this module.
+
+        return float(spot_check.error(self, dict(inputs), dict(outputs)))
+
+
+def _bucket(count: int) -> int:
+    """The next of 0, 1, 2, 4, ..., 128, 192, 256, 384, 512, 768, ..."""
+    power = 1 << (count - 1).bit_length() if count else 0
+    return power * 3 // 4 if 128 < count <= power * 3 // 4 else power

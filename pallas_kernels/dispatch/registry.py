@@ -11,6 +11,7 @@ from pallas_kernels.dispatch.interface import Kernel
 KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
         # "pallas_kernels.attention.<module>:<a Kernel instance>",
+        "pallas_kernels.attention.xla.kernel:KERNEL",
     ),
     "matmul": ("pallas_kernels.matmul.xla:KERNEL",),
 }

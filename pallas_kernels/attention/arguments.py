@@ -1,0 +1,307 @@
+"""Checks the arguments of `flash_attention`, and brings them into the form that `problem.py` describes."""
+
+import dataclasses
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.attention import mods
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays, describe_operands
+
+_MAX_POSITION = 1 << 28  # Kernels add positions, offsets and windows in int32.
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedDropout:
+    """In place of `dropout_rng`: one pattern for every batch element and head, as in Flax by default."""
+
+    key: jax.Array
+
+
+class Call:
+    """One call of attention, built up an option at a time. Each method takes the user's raw arguments."""
+
+    def __init__(self, query: Any, key: Any, value: Any) -> None:
+        main = {"query": query, "key": key, "value": value}
+        main = {name: _array(name, x, jnp.floating) for name, x in main.items()}
+        self.row_shape, self.dtype = main["query"].shape[:-1], main["query"].dtype
+        """The shape of the user's log-sum-exp, and the dtype of their output."""
+        self.batch_shape = _check_main_operands(**main)
+        self.batch = math.prod(self.batch_shape)
+        self.inputs = {name: self._main_operand(x) for name, x in main.items()}
+        _, self.queries, self.heads, self.dim = self.inputs["query"].shape
+        self.keys = self.inputs["key"].shape[1]
+        self.score_dtype = np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+        self.options: dict[str, Any] = {}
+
+    def finish(self) -> tuple[AttentionProblem, Arrays]:
+        return AttentionProblem(operands=describe_operands(self.inputs), **self.options), self.inputs
+
+    def _main_operand(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.bfloat16) if x.dtype.itemsize == 1 else x  # Exact for every 8-bit float.
+        return x.reshape(self.batch, *(1, *x.shape)[-3:])
+
+    def set_arithmetic(self, precision: Any, reproducible: Any) -> None:
+        name = _precision(precision)
+        self.options["precision"] = name if self.dtype == jnp.float32 else None
+        self.options["reproducible"] = flag("reproducible", reproducible)
+
+    def set_scale(self, scale: Any) -> None:
+        if scale is None:
+            self.options["scale"] = 1 / math.sqrt(self.dim)
+        elif isinstance(scale, jax.core.Tracer) and scale.size == 1:
+            self.options["scale"] = None
+            self.inputs["scale"] = scale.astype(self.score_dtype).reshape(1, 1, 1, 1)
+        else:
+            self.options["scale"] = _number("scale", scale)
+
+    def set_soft_cap(self, cap: Any) -> None:
+        if cap is not None:
+            self.options["soft_cap"] = _number("logits_soft_cap", cap)
+            if self.options["soft_cap"] <= 0:
+                raise ValueError(f"logits_soft_cap must be positive, but got {cap}. None switches it off.")
+
+    def set_bias(self, bias: Any) -> None:
+        if bias is not None:
+            bias = _array("bias", bias, jnp.number, "Pass a bool array as mask.")
+            is_usable = jnp.issubdtype(bias.dtype, jnp.floating) and bias.dtype.itemsize > 1
+            self.inputs["bias"] = self._per_score(
+                "bias", bias if is_usable else bias.astype(self.score_dtype)
+            )
+
+    def set_mask(self, mask: Any) -> None:
+        if mask is not None:
+            advice = "For a mask of 0 and 1 pass `mask != 0`; pass an additive one as bias."
+            self.inputs["mask"] = self._per_score("mask", _array("mask", mask, jnp.bool_, advice))
+
+    def _per_score(self, name: str, x: jax.Array) -> jax.Array:
+        full = (*self.batch_shape, self.heads, self.queries, self.keys)
+        if not _broadcasts(x.shape, full):
+            raise ValueError(
+                f"{name} must broadcast to [batch, heads, queries, keys] = {full}, but has shape {x.shape}."
+                f" Axes are matched from the right: give [batch, queries, keys] as {name}[:, None]."
+            )
+        x = lax.expand_dims(x, range(len(full) - x.ndim))
+        if math.prod(x.shape[:-3]) != 1:
+            x = jnp.broadcast_to(x, (*self.batch_shape, *x.shape[-3:]))
+        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+    def _per_batch(self, name: str, x: Any, *trailing: int) -> jax.Array:
+        """Integers of shape [batch, *trailing]."""
+        x, full = _array(name, x, jnp.integer), (*self.batch_shape, *trailing)
+        if not _broadcasts(x.shape, full) or x.shape[x.ndim - len(trailing) :] != trailing:
+            axes = "[batch, length]" if trailing else "[batch]"
+            raise ValueError(f"{name} must have shape {axes} = {full}, but has shape {x.shape}.")
+        return jnp.broadcast_to(x, full).reshape(self.batch, *trailing)
+
+    def set_lengths(self, query_lengths: Any, key_lengths: Any) -> None:
+        for operand, name, lengths, size in (
+            ("query_lengths", "query_seq_lengths", query_lengths, self.queries),
+            ("key_lengths", "key_value_seq_lengths", key_lengths, self.keys),
+        ):
+            if lengths is not None:
+                self.inputs[operand] = _clip(self._per_batch(name, lengths), 0, size)[:, None, None, None]
+
+    def set_segments(self, query_ids: Any, key_ids: Any) -> None:
+        if query_ids is None:
+            if key_ids is not None:
+                raise ValueError(
+                    "key_value_segment_ids was given without segment_ids. Pass the queries' too."
+                )
+            return
+        if key_ids is None and self.queries != self.keys:
+            raise ValueError(
+                f"With {self.queries} queries and {self.keys} keys, segment_ids cannot serve both."
+                " Pass key_value_segment_ids too."
+            )
+        of_queries = self._per_batch("segment_ids", query_ids, self.queries)
+        of_keys = (
+            of_queries if key_ids is None else self._per_batch("key_value_segment_ids", key_ids, self.keys)
+        )
+        self.inputs["query_segments"] = of_queries.astype(jnp.int32)[:, None, :, None]
+        self.inputs["key_segments"] = of_keys.astype(jnp.int32)[:, None, None, :]
+
+    def set_offset(self, offset: Any) -> None:
+        if isinstance(offset, numbers.Integral):
+            if abs(int(offset)) > _MAX_POSITION:
+                raise ValueError(f"query_offset must be within ±{_MAX_POSITION}, but got {offset}.")
+            self.options["offset"] = int(offset)
+        elif offset is not None:
+            offset = _clip(self._per_batch("query_offset", offset), -_MAX_POSITION, _MAX_POSITION)
+            self.inputs["query_offset"] = offset[:, None, None, None]
+
+    def set_reach(self, is_causal: Any, window: Any, mask_mod: Callable[..., Any] | None) -> None:
+        """What a query sees by position. Follows `set_offset`."""
+        before, after = _window(window)
+        if isinstance(before, jax.Array) or isinstance(after, jax.Array):
+            mask_mod, before, after = _within_window(before, after, mask_mod), None, None
+        if flag("is_causal", is_causal):
+            after = 0
+        if "query_offset" not in self.inputs:  # A limit that hides nothing should cost nothing.
+            offset = self.options.get("offset", 0)
+            before = None if before is None or before >= offset + self.queries - 1 else before
+            after = None if after is None or offset + after >= self.keys - 1 else after
+        self.options |= {"before": before, "after": after}
+        if mask_mod is not None:
+            self.options["mask_mod"], operands = mods.trace_mask_mod(mask_mod, self.batch, self.heads)
+            self.inputs |= operands
+
+    def set_score_mod(self, score_mod: Callable[..., Any] | None) -> None:
+        if score_mod is not None:
+            mod, operands = mods.trace_score_mod(score_mod, self.batch, self.heads, self.score_dtype)
+            self.options["score_mod"] = mod
+            self.inputs |= operands
+
+    def set_sinks(self, sinks: Any) -> None:
+        if sinks is not None:
+            sinks = _array("sinks", sinks, jnp.number)
+            if sinks.shape != (self.heads,):
+                raise ValueError(
+                    f"sinks must have shape [heads] = ({self.heads},), but has shape {sinks.shape}."
+                )
+            self.inputs["sinks"] = sinks.astype(self.score_dtype)[None, :, None, None]
+
+    def set_dropout(self, rate: Any, rng: Any) -> None:
+        rate = _number("dropout_rate", rate)
+        if not 0 <= rate < 1:
+            raise ValueError(f"dropout_rate must be at least 0 and below 1, but got {rate}.")
+        if not rate:
+            return
+        key, shape = (rng.key, (1, 1)) if isinstance(rng, SharedDropout) else (rng, (self.batch, self.heads))
+        if key is None:
+            raise ValueError(f"dropout_rate={rate} needs a dropout_rng, such as jax.random.key(0).")
+        try:
+            seeds = jax.random.bits(key, (*shape, 1, 1, 2), jnp.uint32)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"dropout_rng must be one key from jax.random.key, but got {key!r}.") from error
+        self.options["dropout_rate"] = rate
+        self.inputs |= {"dropout_seed_0": seeds[..., 0], "dropout_seed_1": seeds[..., 1]}
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{name} must be True or False, but got {value!r}. Under jit, make it a static argument."
+        )
+    return bool(value)
+
+
+def _precision(precision: Any) -> str:
+    """What `lax.dot_general` makes of `precision` and `jax.default_matmul_precision`, as a name."""
+    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(matrix)
+    canonical = next(step.params["precision"] for step in traced.eqns if "precision" in step.params)
+    if canonical is None or canonical == lax.DotAlgorithmPreset.DEFAULT:
+        return "default"
+    if isinstance(canonical, lax.DotAlgorithmPreset):
+        return canonical.name
+    if isinstance(canonical, lax.DotAlgorithm):
+        raise TypeError(
+            f"precision cannot be a custom algorithm, but got {precision}. Use a DotAlgorithmPreset."
+        )
+    return max(canonical, key=lambda level: level.value).name.lower()
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, str | bool | jax.core.Tracer) or np.size(value) != 1 or value is None:
+        raise TypeError(f"{name} must be one Python number, but got {value!r}.")
+    number = float(np.reshape(value, ()))
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, but got {value}.")
+    return number
+
+
+def _array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, but got {value!r}.") from error
+    if not jnp.issubdtype(array.dtype, kind) or jnp.iscomplexobj(array):
+        wanted = {
+            jnp.floating: "floats",
+            jnp.number: "real numbers",
+            jnp.integer: "integers",
+            jnp.bool_: "bools",
+        }
+        advice = advice or "Convert it with astype."
+        raise ValueError(f"{name} must hold {wanted[kind]}, but has dtype {array.dtype}. {advice}")
+    return array
+
+
+def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _clip(x: jax.Array, low: int, high: int) -> jax.Array:
+    limits = jnp.iinfo(x.dtype)
+    return jnp.clip(x, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
+
+
+def _check_main_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ...]:
+    """Returns the batch axes, of which there is at least one."""
+    shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError(f"query, key and value must be [batch, length, heads, dim], but got {shapes}.")
+    if not query.dtype == key.dtype == value.dtype:
+        raise ValueError(
+            f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}."
+            " Convert them with astype."
+        )
+    of_query, of_key, of_value = ((1,) * (4 - x.ndim) + x.shape for x in (query, key, value))
+    if not of_query[:-3] == of_key[:-3] == of_value[:-3]:
+        raise ValueError(f"The batch axes must be equal, but got {shapes}. Use jnp.broadcast_to.")
+    if of_key[-3:-1] != of_value[-3:-1]:
+        raise ValueError(f"key and value must have the same length and heads, but got {shapes}.")
+    if of_query[-1] != of_key[-1] or not of_key[-1]:
+        raise ValueError(f"query and key must have the same head dim, of at least 1, but got {shapes}.")
+    if not of_key[-2] or of_query[-2] % of_key[-2]:
+        raise ValueError(
+            f"The {of_query[-2]} heads of query must be a multiple of the {of_key[-2]} heads of key."
+            f" Got {shapes}, read as [batch, length, heads, dim]."
+        )
+    return of_query[:-3]
+
+
+def _window(window: Any) -> tuple[Any, Any]:
+    """How far a query sees to each side: None, an int, or a traced int32."""
+    is_pair = isinstance(window, tuple | list) or np.ndim(window) == 1
+    sides = tuple(window) if is_pair else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size must be an int or a pair (before, after), but got {window!r}.")
+    return _window_side(sides[0], window), _window_side(sides[1], window)
+
+
+def _window_side(side: Any, window: Any) -> int | jax.Array | None:
+    if side is None:
+        return None
+    if isinstance(side, jax.core.Tracer) and not side.shape and jnp.issubdtype(side.dtype, jnp.integer):
+        return _clip(jnp.asarray(side), -2 * _MAX_POSITION, 2 * _MAX_POSITION)
+    try:
+        reach = operator.index(side)
+    except TypeError:
+        raise TypeError(f"local_window_size must be an int or a pair of ints, but got {window!r}.") from None
+    if reach < 0:
+        raise ValueError(
+            f"local_window_size cannot be negative, but got {window!r}. None leaves a side open."
+        )
+    return min(reach, 2 * _MAX_POSITION)
+
+
+def _within_window(before: Any, after: Any, mask_mod: Callable[..., Any] | None) -> Callable[..., Any]:
+    """A traced window cannot be part of a problem, but a `mask_mod` can close over it."""
+    before, after = (2 * _MAX_POSITION if reach is None else reach for reach in (before, after))
+
+    def combined(batch: jax.Array, head: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+        is_near = (key >= query - before) & (key <= query + after)
+        return is_near if mask_mod is None else is_near & mask_mod(batch, head, query, key)
+
+    return combined

@@ -1,0 +1,1 @@
+"""Blocked attention in plain JAX, for every chip, dtype and option."""

@@ -1,0 +1,137 @@
+"""Cuts a problem into blocks that span every batch element and head."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.attention import plan, visibility
+from pallas_kernels.attention.problem import MAIN_OPERANDS, STATISTICS, AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.dispatch.sharding import vary_together
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_q: int
+    block_k: int
+
+    def blocking(self, problem: AttentionProblem) -> visibility.Blocking:
+        return visibility.Blocking(_even(problem.queries, self.block_q), _even(problem.keys, self.block_k))
+
+
+def _even(size: int, limit: int) -> int:
+    """Equal blocks of at most `limit`, so that 577 tokens pad to 600 and not to 768."""
+    count = -(-size // limit)
+    return size if count == 1 else -(-size // (8 * count)) * 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Scores as [batch, heads, queries, keys]."""
+
+    arrays: Arrays
+    queries: int
+    keys: int
+    row: jax.Array | int
+    column: jax.Array | int
+
+    def query_index(self) -> jax.Array:
+        return self.row * self.queries + lax.broadcasted_iota(jnp.int32, (1, 1, self.queries, 1), 2)
+
+    def key_index(self) -> jax.Array:
+        return self.column * self.keys + lax.broadcasted_iota(jnp.int32, (1, 1, 1, self.keys), 3)
+
+    def read(self, operand: str) -> jax.Array:
+        return self.arrays[operand]
+
+
+class Tiling:
+    """Cut arrays are [rows or 1, columns or 1, batch, heads, ...], where a row is a block of queries."""
+
+    def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays) -> None:
+        mod = problem.score_mod and problem.score_mod.for_autodiff()
+        self.problem = dataclasses.replace(problem, score_mod=mod)
+        self.inputs = inputs
+        self.blocking = config.blocking(problem)
+        self.rows = -(-problem.queries // self.blocking.queries)
+        self.columns = -(-problem.keys // self.blocking.keys)
+        self.dtype = problem.score_dtype
+
+    def live_blocks(self) -> jax.Array:
+        """[rows, columns]: whether a block has a visible score in any batch element or head."""
+        span = visibility.span(self.problem, self.inputs, self.blocking)
+        some, _ = plan.classify(self.problem, self.inputs, self.blocking, span)
+        return some.any((0, 1))
+
+    def cut(self, arrays: Arrays) -> dict[str, jax.Array]:
+        return {name: self._cut(name, x) for name, x in arrays.items()}
+
+    def _cut(self, name: str, x: jax.Array) -> jax.Array:
+        if name in ("key", "value"):
+            x = self._zero_past("key_lengths", x).swapaxes(1, 2)
+            return _split(x, 2, self.blocking.keys)[None]
+        if name in (*MAIN_OPERANDS, "out"):
+            x = self._zero_past("query_lengths", x).swapaxes(1, 2)
+            return _split(x, 2, self.blocking.queries)[:, None]
+        x = x[..., None] if name in STATISTICS else x
+        return _split(_split(x, 3, self.blocking.keys), 3, self.blocking.queries)
+
+    def _zero_past(self, lengths: str, x: jax.Array) -> jax.Array:
+        """A weight of zero would not stop a NaN there."""
+        if lengths not in self.inputs:
+            return x
+        index = lax.broadcasted_iota(jnp.int32, (1, x.shape[1], 1, 1), 1)
+        return jnp.where(index < self.inputs[lengths], x, 0)
+
+    def block(self, cut: Arrays, row: jax.Array | int, column: jax.Array | int) -> Block:
+        arrays = {name: _take(_take(x, row), column) for name, x in cut.items()}
+        return Block(arrays, self.blocking.queries, self.blocking.keys, row, column)
+
+    def join(self, by_row: Arrays) -> dict[str, jax.Array]:
+        """From [rows, batch, heads, queries, width] to the layouts of the forward pass's outputs."""
+        joined = {}
+        for name, x in by_row.items():
+            x = jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], self.rows * x.shape[3], x.shape[4])
+            x = x[:, :, : self.problem.queries]
+            joined[name] = x.swapaxes(1, 2).astype(self.problem.dtype) if name == "out" else x[..., 0]
+        return joined
+
+    def per_row(self, width: int, fill: float = 0.0) -> jax.Array:
+        """A loop's first value, with the type that it will have inside `shard_map`."""
+        shape = (self.problem.batch, self.problem.heads, self.blocking.queries, width)
+        return vary_together((jnp.full(shape, fill, self.dtype), self.inputs["query"]))[0]
+
+    def dots(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        return self._product(query, key, contracted=3)
+
+    def weigh(self, weights: jax.Array, value: jax.Array) -> jax.Array:
+        return self._product(weights, value, contracted=2)
+
+    def _product(self, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
+        """A group's heads are rows of one product. 16-bit operands widen exactly, even as TF32."""
+        batch, heads, queries, width = lhs.shape
+        grouped = lhs.reshape(batch, self.problem.kv_heads, self.problem.group * queries, width)
+        numbers: Any = (((3,), (contracted,)), ((0, 1), (0, 1)))
+        precision = self.problem.precision or "default"
+        product = lax.dot_general(grouped.astype(self.dtype), rhs.astype(self.dtype), numbers, precision)
+        return product.reshape(batch, heads, queries, product.shape[3])
+
+
+def _split(x: jax.Array, axis: int, block: int) -> jax.Array:
+    """Cuts `axis` into blocks, along a new first axis."""
+    size = x.shape[axis]
+    if size <= block:
+        return x[None]
+    x = jnp.pad(x, [(0, -size % block * (i == axis)) for i in range(x.ndim)])
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], -(-size // block), block, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _take(x: jax.Array, index: jax.Array | int) -> jax.Array:
+    return (
+        x[0]
+        if len(x) == 1
+        else lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+    )
