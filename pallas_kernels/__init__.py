@@ -2,6 +2,7 @@
 
 from pallas_kernels.attention.api import flash_attention
 from pallas_kernels.dispatch.checkpoint import checkpoint_policy
+from pallas_kernels.dispatch.explain import explain
 from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
 from pallas_kernels.matmul.quantized import Quantized, quantize
 
@@ -9,6 +10,7 @@ __all__ = [
     "Quantized",
     "checkpoint_policy",
     "dot_general",
+    "explain",
     "flash_attention",
     "gated_matmul",
     "matmul",

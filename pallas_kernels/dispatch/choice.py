@@ -83,7 +83,9 @@ def choose(
     )
     configs = kernel.configs(problem, chip)
     knobs = _known_knobs(problem, kernel, configs[0], knobs)
-    configs = agreeing(configs, knobs, f"{kernel.implementation!r} for {summary(problem)} on {_name(chip)}")
+    configs = agreeing(
+        configs, knobs, f"{kernel.implementation!r} for {summary(problem)} on {chip_name(chip)}"
+    )
     source = "config" if knobs else "cost model"
     choice = Choice(problem, chip, kernel, configs[0], source, refusals, implementation, knobs)
 
@@ -153,7 +155,7 @@ def _known_knobs(problem: Problem, kernel: Kernel[Any, Any], example: Any, knobs
     return tuple(knob for knob in knobs if knob[0] in names)
 
 
-def _name(chip: Chip) -> str:
+def chip_name(chip: Chip) -> str:
     name = chip.kind or f"an unknown {chip.platform} device"
     return f"{name} (interpreted)" if chip.interpreted else name
 
@@ -168,8 +170,8 @@ def _why_none(problem: Problem, chip: Chip, implementation: str | None, candidat
     reason = "; ".join(dict.fromkeys(str(each).rstrip(".") for each in reasons))
     reason = reason or f"it has no {problem.operation} kernel"
     if implementation is None:
-        return f"No implementation can run {summary(problem)} on {_name(chip)}: {reason}."
+        return f"No implementation can run {summary(problem)} on {chip_name(chip)}: {reason}."
     return (
-        f"implementation={implementation!r} cannot run {summary(problem)} on {_name(chip)}: {reason}. "
+        f"implementation={implementation!r} cannot run {summary(problem)} on {chip_name(chip)}: {reason}. "
         "Leave implementation=None to get one that can."
     )

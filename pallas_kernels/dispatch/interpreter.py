@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from pallas_kernels.dispatch.interface import Arrays, Problem
 
@@ -38,7 +37,7 @@ def interpret(
 
 
 def _compile(run: Callable[[Arrays], Arrays], problem: Problem) -> Any:
-    cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
     specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu) for name, x in problem.operands}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
         return jax.jit(lambda inputs: dict(run(inputs))).lower(specs).compile()

@@ -18,6 +18,7 @@ from pallas_kernels.dispatch.folding import run_mapped
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Problem
 from pallas_kernels.dispatch.interpreter import interpret
 from pallas_kernels.dispatch.notices import warn_once
+from pallas_kernels.dispatch.partitioning import over_automatic_axes
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.chip import Chip, describe, unknown
 
@@ -49,23 +50,19 @@ def _plain_settings(problem: Problem) -> Iterator[None]:
 
 def lower(bind: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     """`bind(call, *operands)` binds the primitive again, so that this rule runs for the per-device call."""
-    mesh = sharding.mesh_of(ctx.avals_in)
-    again = functools.partial(bind, call)
-    chip = _chip(ctx)
-
+    mesh, chip = sharding.mesh_of(ctx.avals_in), _chip(ctx)
+    if mesh.empty:
+        return _lower_without_explicit_axes(bind, ctx, values, call, chip)
     if mesh.explicit_axes and not mesh.auto_axes:
+        again = functools.partial(bind, call)
         return _emit(ctx, functools.partial(sharding.over_explicit_axes, call, again), values)
-    if mesh.explicit_axes:
-        # Types show only the explicit part of a mixed sharding. The compiler sees all of it.
-        kinds = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
-        mesh = jax.sharding.AbstractMesh(
-            mesh.axis_sizes, mesh.axis_names, kinds, abstract_device=mesh.abstract_device
-        )
-        whole = NamedSharding(mesh, PartitionSpec())
-        ctx = ctx.replace(avals_in=[each.update(sharding=whole) for each in ctx.avals_in])
-        with jax.sharding.use_abstract_mesh(mesh):
-            return _lower_without_explicit_axes(bind, ctx, values, call, chip)
-    return _lower_without_explicit_axes(bind, ctx, values, call, chip)
+
+    # On a mixed mesh, types show only the explicit part of a sharding. The compiler sees all of it.
+    mesh = sharding.with_axis_types(mesh, AxisType.Auto)
+    unstated = NamedSharding(mesh, PartitionSpec())
+    ctx = ctx.replace(avals_in=[each.update(sharding=unstated) for each in ctx.avals_in])
+    with jax.sharding.use_abstract_mesh(mesh):
+        return _lower_without_explicit_axes(bind, ctx, values, call, chip)
 
 
 def _lower_without_explicit_axes(
@@ -77,7 +74,7 @@ def _lower_without_explicit_axes(
         if obstacle is None:
             if call.recorder is not None:
                 call.recorder.needs_compiling = True
-            return _emit(ctx, functools.partial(sharding.over_automatic_axes, call, again), values)
+            return _emit(ctx, functools.partial(over_automatic_axes, call, again), values)
         if call.implementation not in (None, PLAIN_JAX):
             warn_once(f"{call.problem.operation} gathers its operands on every device: {obstacle}")
             return _emit(ctx, functools.partial(sharding.on_every_device, again, _mesh(ctx)), values)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.dispatch.choice import Choice
+from pallas_kernels.hardware.chip import describe
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +26,7 @@ def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
     """The distinct per-device calls of `fn(*args, **kwargs)`.
 
     Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced, and all else is passed as it is.
+    Under an abstract mesh with an `AbstractDevice`, the calls are those for that device.
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = {
@@ -35,11 +37,15 @@ def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
 
     def program(arrays: dict[int, jax.Array]) -> list[jax.Array]:
         args, kwargs = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+        # The arguments count as results, or the gradients of a step that updates a model in place are dead.
+        results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
+        return [leaf for leaf in results if isinstance(leaf, jax.Array)]
 
     recorder = Recorder()
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    platforms = None if device is None else (describe(device).platform,)
     with current_recorder(recorder):
-        lowered = jax.jit(program).lower(traced)
+        lowered = jax.jit(program).trace(traced).lower(lowering_platforms=platforms)
         if recorder.needs_compiling:
             lowered.compile()
     return list(dict.fromkeys(recorder.choices))

@@ -4,19 +4,13 @@ A *split* says which mesh axes divide each label. Whatever sharding the operands
 gets a whole problem of its own, and the outputs that are sums are added up over the devices.
 """
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    CompoundFactor,
-    SdyShardingRule,
-    custom_partitioning,
-)
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from pallas_kernels.dispatch.call import Call
 from pallas_kernels.dispatch.interface import Arrays, Problem
@@ -30,37 +24,37 @@ class Split:
     def __init__(self, call: Call, operands: Sequence[Any], mesh: Any, wishes: Mapping[str, Any]) -> None:
         """`wishes` has the `PartitionSpec`s of inputs and outputs. They are followed as far as possible."""
         self._call, self.mesh = call, mesh
-        inputs, outputs = call.name_inputs(operands), call.outputs(operands)
-        self._mesh_axes: dict[str, tuple[str, ...]] = {}
-        divisors = _divisors(call, {**inputs, **outputs})
+        self._inputs, self._outputs = call.name_inputs(operands), call.outputs(operands)
+        self._mesh_axes: dict[str | None, tuple[str, ...]] = {}
+        arrays = {**self._inputs, **self._outputs}
+        sizes = label_sizes(call, arrays)
 
         def priority(claim: tuple[str, str, Any]) -> tuple[bool, bool, int]:
             name, label, _ = claim
-            needs_sum = any(label not in call.axes(output) for output in outputs)
-            return name in outputs, needs_sum, -math.prod({**inputs, **outputs}[name].shape)
+            needs_sum = any(label not in call.axes(output) for output in self._outputs)
+            return name in self._outputs, needs_sum, -math.prod(arrays[name].shape)
 
         claims = [
             (name, label, entry)
             for name, spec in wishes.items()
             for label, entry in zip(call.axes(name), spec, strict=False)
-            if label in divisors and entry is not None
+            if label is not None and entry is not None
         ]
         for _, label, entry in sorted(claims, key=priority):
             if not self._mesh_axes.get(label):
-                self._mesh_axes[label] = self._usable(entry, divisors[label])
+                self._mesh_axes[label] = self._usable(entry, sizes[label])
 
-        self.in_specs = tuple(self._spec(name, x.shape) for name, x in inputs.items())
-        self.out_specs = tuple(self._spec(name, x.shape) for name, x in outputs.items())
+        self.in_specs = tuple(self._spec(name, x.shape) for name, x in self._inputs.items())
+        self.out_specs = tuple(self._spec(name, x.shape) for name, x in self._outputs.items())
 
     def per_device(self, run: Run) -> Run:
         """`run` on one device's operands, followed by the sums."""
 
-        def run_and_sum(*operands: jax.Array) -> tuple[jax.Array, ...]:
-            sums = ([axis for axis in self._in_use if axis not in _flat(spec)] for spec in self.out_specs)
-            outputs = zip(run(*operands), sums, strict=True)
-            return tuple(jax.lax.psum(x, tuple(axes)) if axes else x for x, axes in outputs)
+        def run_share(*operands: jax.Array) -> tuple[jax.Array, ...]:
+            outputs = run(*map(self._take_share, self._inputs, operands))
+            return tuple(map(self._sum_shares, self._outputs, outputs, self.out_specs))
 
-        return run_and_sum
+        return run_share
 
     def shardings(self, specs: Sequence[PartitionSpec]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(self.mesh, spec) for spec in specs)
@@ -69,21 +63,43 @@ class Split:
     def _in_use(self) -> list[str]:
         return [axis for axes in self._mesh_axes.values() for axis in axes]
 
-    def _usable(self, entry: Any, divisor: int) -> tuple[str, ...]:
-        """As many of the entry's mesh axes as are free and divide the label evenly."""
+    def _parts(self, axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def _usable(self, entry: Any, sizes: set[int]) -> tuple[str, ...]:
+        """As many of the entry's mesh axes as are free and cut axes of these sizes evenly."""
         usable: tuple[str, ...] = ()
         for axis in _flat([entry]):
-            if axis not in self._in_use and divisor % self.mesh.shape[axis] == 0:
-                usable, divisor = (*usable, axis), divisor // self.mesh.shape[axis]
+            parts = self._parts((*usable, axis))
+            is_even = min(sizes) > 0 and all(size % parts == 0 or parts % size == 0 for size in sizes)
+            if axis not in self._in_use and is_even and parts <= max(sizes):
+                usable = (*usable, axis)
         return usable
 
     def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
-        entries = []
-        for label, size in zip(self._call.axes(name), shape, strict=True):
-            axes = self._mesh_axes.get(label, ()) if label else ()
-            is_shared = size < math.prod(self.mesh.shape[axis] for axis in axes)
-            entries.append(None if is_shared or not axes else axes)
-        return PartitionSpec(*entries)
+        cuts = [self._mesh_axes.get(label, ()) for label in self._call.axes(name)]
+        pairs = zip(cuts, shape, strict=True)
+        return PartitionSpec(*(axes if axes and size >= self._parts(axes) else None for axes, size in pairs))
+
+    def _short_axes(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[int, jax.Array]]:
+        """Axes with fewer entries than parts, such as 2 key heads on 4 devices, and this device's entry."""
+        for axis, (label, size) in enumerate(zip(self._call.axes(name), shape, strict=True)):
+            axes = self._mesh_axes.get(label, ())
+            if 1 < size < self._parts(axes):
+                yield axis, jax.lax.axis_index(axes) // (self._parts(axes) // size)
+
+    def _take_share(self, name: str, x: jax.Array) -> jax.Array:
+        for axis, index in self._short_axes(name, self._inputs[name].shape):
+            x = jax.lax.dynamic_slice_in_dim(x, index, 1, axis)
+        return x
+
+    def _sum_shares(self, name: str, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        whole = self._outputs[name].shape
+        for axis, index in self._short_axes(name, whole):
+            zeros = jnp.zeros((*x.shape[:axis], whole[axis], *x.shape[axis + 1 :]), x.dtype)
+            x = jax.lax.dynamic_update_slice_in_dim(zeros, x, index, axis)
+        summed = tuple(axis for axis in self._in_use if axis not in _flat(spec))
+        return jax.lax.psum(x, summed) if summed else x
 
 
 def _flat(spec: Any) -> list[str]:
@@ -91,20 +107,27 @@ def _flat(spec: Any) -> list[str]:
     return [axis for entry in entries for axis in entry]
 
 
-def _divisors(call: Call, arrays: Mapping[str, Any]) -> dict[str, int]:
-    """Into how many equal parts each label can be cut at most: with 32 and 8 heads, into 8."""
-    sizes: dict[str, list[int]] = {}
+def label_sizes(call: Call, arrays: Mapping[str, Any]) -> dict[str, set[int]]:
+    """The sizes of each label's axes, such as {32, 8, 1} for query heads, key heads and a shared mask."""
+    sizes: dict[str, set[int]] = {}
     for name, x in arrays.items():
         for label, size in zip(call.axes(name), x.shape, strict=True):
             if label is not None:
-                sizes.setdefault(label, []).extend([size] if size != 1 else [])
-    return {label: max(math.gcd(*found), 1) if all(found) else 1 for label, found in sizes.items()}
+                sizes.setdefault(label, set()).add(size)
+    return sizes
 
 
 def mesh_of(types: Sequence[Any]) -> AbstractMesh:
     """The mesh that these abstract values live on, which may be empty."""
+    current = jax.sharding.get_abstract_mesh()
     meshes = (each.sharding.mesh for each in types if not each.sharding.mesh.empty)
-    return next(meshes, jax.sharding.get_abstract_mesh())
+    return current if current.manual_axes else next(meshes, current)
+
+
+def with_axis_types(mesh: AbstractMesh, kind: AxisType) -> AbstractMesh:
+    """The mesh with all axes that are not manual made this `kind`."""
+    kinds = tuple(each if each == AxisType.Manual else kind for each in mesh.axis_types)
+    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, kinds, abstract_device=mesh.abstract_device)
 
 
 def split_by_types(call: Call, types: Sequence[Any]) -> Split:
@@ -130,52 +153,6 @@ def on_every_device(run: Run, mesh: AbstractMesh, *operands: jax.Array) -> Seque
     return jax.shard_map(
         run, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=remaining, check_vma=False
     )(*operands)
-
-
-def over_automatic_axes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
-    """Leaves the split to the compiler, which calls back once it has propagated the shardings."""
-
-    def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
-        # The compiler does not enforce the rule, so these shardings are only wishes.
-        arrays = {**call.name_inputs(inputs), **dict(zip(call.problem.outputs, outputs, strict=True))}
-        split = Split(call, inputs, mesh, {name: x.sharding.spec for name, x in arrays.items()})
-        return mesh, split.per_device(run), split.shardings(split.out_specs), split.shardings(split.in_specs)
-
-    partitioned = custom_partitioning(lambda *operands: tuple(run(*operands)))
-    partitioned.def_partition(partition=partition, sharding_rule=_propagation_rule(call, operands))
-    return partitioned(*operands)
-
-
-def _propagation_rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
-    """Tells Shardy which axes go together. An axis longer than its label's divisor is a compound of two."""
-    inputs, outputs = call.name_inputs(operands), call.outputs(operands)
-    divisors = _divisors(call, {**inputs, **outputs})
-    compound_sizes: dict[str, int] = {}
-    factors: dict[Any, str] = {}
-
-    def factor(*key: Any) -> str:
-        return factors.setdefault(key, f"f{len(factors)}")
-
-    def axis_factor(name: str, axis: int, label: str | None, size: int) -> Any:
-        if label is None or size == 1 or divisors[label] == 1:
-            return factor(name, axis)
-        if size == divisors[label]:
-            return factor(label)
-        compound_sizes[factor(label, "rest", size)] = size // divisors[label]
-        compound_sizes[factor(label)] = divisors[label]
-        return CompoundFactor(factor(label), factor(label, "rest", size))
-
-    def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
-        return tuple(
-            ArrayMapping(*map(functools.partial(axis_factor, name), range(x.ndim), call.axes(name), x.shape))
-            for name, x in arrays.items()
-        )
-
-    operand_mappings, result_mappings = mappings(inputs), mappings(outputs)
-    # JAX wants the sizes of just those factors that never make up a whole axis.
-    whole = {each for mapping in (*operand_mappings, *result_mappings) for each in mapping}
-    sizes: dict[str, Any] = {name: size for name, size in compound_sizes.items() if name not in whole}
-    return SdyShardingRule(operand_mappings, result_mappings, **sizes)
 
 
 def vary_together[T](arrays: T) -> T:

@@ -1,0 +1,67 @@
+"""`pk.explain`: what each kernel call of a program will run, and why."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from pallas_kernels.dispatch.choice import Choice, chip_name, summary
+from pallas_kernels.dispatch.recording import record
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExplainedCall:
+    """One pass of one call, on one device."""
+
+    operation: str
+    pass_name: str
+    shapes: dict[str, tuple[int, ...]]
+    """Of each operand, after `vmap` and sharding."""
+    device_kind: str
+    implementation: str
+    config: dict[str, dict[str, Any]]
+    """Pass this as `config=`, along with `implementation=`, to pin the choice."""
+    source: str
+    """Where the config came from."""
+    refusals: dict[str, str]
+    """Why each faster implementation could not take the call."""
+    _heading: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"implementation={self.implementation!r}, config={self.config!r}",
+            f"chosen by: {self.source}",
+            *(f"not {name!r}: {reason}" for name, reason in self.refusals.items()),
+        ]
+        return "\n    ".join([self._heading, *lines])
+
+
+class Explanation(tuple[ExplainedCall, ...]):
+    """The distinct calls of a program. It prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "No call reaches a kernel."
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """For each distinct kernel call in `fn(*args)`: its implementation, its config, and what decided them.
+
+    `fn` is traced but not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. Equal layers appear once,
+    and the backward passes appear if `fn` takes a gradient. A call that names `implementation="xla"` without
+    going through a kernel is plain JAX, and is not listed.
+    """
+    return Explanation(map(_explained, record(fn, *args, **kwargs)))
+
+
+def _explained(choice: Choice) -> ExplainedCall:
+    problem = choice.problem
+    return ExplainedCall(
+        operation=problem.operation,
+        pass_name=problem.pass_name,
+        shapes={name: spec.shape for name, spec in problem.operands},
+        device_kind=choice.chip.kind,
+        implementation=choice.kernel.implementation,
+        config={problem.pass_name: dataclasses.asdict(choice.config)},
+        source=choice.source,
+        refusals=dict(choice.refusals),
+        _heading=f"{summary(problem)} on {chip_name(choice.chip)}",
+    )
