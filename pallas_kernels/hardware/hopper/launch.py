@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,6 +17,8 @@ from pallas_kernels.hardware.hopper import interpreter
 
 type Ref = Any
 """A Pallas reference, perhaps indexed or transformed. JAX has no public type that covers them all."""
+
+type Index = int | jax.Array
 
 WARPGROUP_ROWS = 64
 """The rows of one wgmma."""
@@ -38,19 +41,22 @@ def launch(
     blocks: int,
     warpgroups: int,
     cluster: int | None = None,
-    updated: Arrays | None = None,
+    sums: Specs | None = None,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, scratch)` on `blocks` blocks, or on that many clusters of `cluster` blocks.
 
-    `refs` holds the inputs, the outputs and the `updated` arrays by name. The last are changed in place,
-    and returned with the outputs. `scratch` is any pytree of shared memory and barriers.
+    `refs` holds the inputs, the outputs and the `sums` by name. Sums start at zero, any block may add to them
+    atomically, and they are returned with the outputs. `scratch` is any pytree of shared memory and barriers.
     """
-    in_place = {key: jax.new_ref(array) for key, array in (updated or {}).items()}
+    # The interpreter has no atomics, so there each block adds to a copy of its own.
+    copies = (blocks,) if chip.interpreted else ()
+    totals = {key: jax.new_ref(jnp.zeros((*copies, *x.shape), x.dtype)) for key, x in (sums or {}).items()}
 
     def kernel(*arguments: Any) -> None:
         *refs, allocated = arguments
+        own = {key: ref.at[lax.axis_index("block")] if copies else ref for key, ref in totals.items()}
         with interpreter.tracing_for(chip.interpreted):
-            body({**dict(zip([*inputs, *outputs], refs, strict=True)), **in_place}, allocated)
+            body({**dict(zip([*inputs, *outputs], refs, strict=True)), **own}, allocated)
 
     results = plgpu.kernel(
         kernel,
@@ -72,7 +78,8 @@ def launch(
             reduction_scratch_bytes=0,
         ),
     )(*inputs.values())
-    return dict(zip(outputs, results, strict=True)) | {key: jax.freeze(ref) for key, ref in in_place.items()}
+    summed = {key: jax.freeze(ref).sum(0) if copies else jax.freeze(ref) for key, ref in totals.items()}
+    return dict(zip(outputs, results, strict=True)) | summed
 
 
 def specialise(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
@@ -40,6 +41,12 @@ def accumulator(value: jax.Array) -> Accumulator:
 
 def zeros(rows: int, columns: int) -> Accumulator:
     return accumulator(layouts.full((rows, columns), 0.0))
+
+
+def padded_depth(depth: int, dtype: DTypeLike) -> int:
+    """A contraction rounded up to whole instructions. TMA has put zeros past its end."""
+    step = _STEP_BYTES // jnp.dtype(dtype).itemsize
+    return -(-depth // step) * step
 
 
 def start(a: Tile | jax.Array, b: Tile, total: Accumulator | None = None) -> Accumulator:

@@ -19,9 +19,8 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.hardware.hopper import interpreter, layouts
-from pallas_kernels.hardware.hopper.launch import Ref
-
-type Index = int | jax.Array
+from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.ring import Ring
 
 CHUNK_BYTES = 128
 _UNSWIZZLED = 16
@@ -42,6 +41,14 @@ def allocate(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Any:
     """Scratch for `slots` matrices. `rows` is a multiple of 8, the period of the swizzle."""
     shape = (slots, chunk_count(columns, dtype), rows, chunk_width(dtype))
     return plgpu.SMEM(shape, dtype, transforms=_SWIZZLE)
+
+
+def allocate_ring(
+    stages: int, rows: int, columns: int, *, dtype: DTypeLike, consumers: int, other_copies: int = 0
+) -> Ring:
+    """A ring of matrices, each of which arrives together with `other_copies` more copies."""
+    copies = chunk_count(columns, dtype) + other_copies
+    return Ring.allocate(allocate(stages, rows, columns, dtype), stages=stages, copies=copies, consumers=consumers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +113,16 @@ class Tile:
         if not interpreter.is_active():
             plgpu.commit_smem_to_gmem_group()
 
+    def write_through(self, value: jax.Array, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
+        """Stores registers to global memory by way of this tile, in as many rounds as its width needs."""
+        for first in range(0, value.shape[1], self.columns):
+            part = value[:, first : first + self.columns]
+            wait_for_stores()
+            self.write(part)
+            plgpu.commit_smem()
+            corner = (*index[:-1], index[-1] + first)
+            self.column_band(0, part.shape[1]).store(target, corner, rows_axis=rows_axis)
+
     def write(self, value: jax.Array) -> None:
         """Stores registers. Call `plgpu.commit_smem` before TMA or wgmma reads them."""
         width = chunk_width(self.dtype)
@@ -167,6 +184,17 @@ class Tile:
             window[-1] = pl.ds(_traced(index[-1] + chunk * width), width)
             stored = self.buffer.at[self.slot, self._first_chunk() + chunk, pl.ds(self.first_row, self.rows)]
             yield stored, array.at[tuple(window)]
+
+
+def fence() -> None:
+    """Orders this thread's loads and stores before later TMA and wgmma, where a barrier follows anyway.
+
+    It is `plgpu.commit_smem` without the wait for the rest of the warpgroup.
+    """
+    if interpreter.is_active():
+        plgpu.commit_smem()
+    else:
+        plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("fence.proxy.async.shared::cta;"))()
 
 
 def wait_for_stores(pending: int = 0) -> None:
