@@ -5,9 +5,15 @@ from pallas_kernels.dispatch.checkpoint import checkpoint_policy
 from pallas_kernels.dispatch.explain import explain
 from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
 from pallas_kernels.matmul.quantized import Quantized, quantize
+from pallas_kernels.tuner.autotuning import autotune
+from pallas_kernels.tuner.mode import tuning_mode
+from pallas_kernels.tuner.outcome import TuningReport
+from pallas_kernels.tuner.program import tune
 
 __all__ = [
     "Quantized",
+    "TuningReport",
+    "autotune",
     "checkpoint_policy",
     "dot_general",
     "explain",
@@ -16,4 +22,6 @@ __all__ = [
     "matmul",
     "quantize",
     "ragged_dot",
+    "tune",
+    "tuning_mode",
 ]

@@ -23,3 +23,17 @@ def request_devices_for_lowering(primitive: Primitive) -> None:
 def unchecked_varying_axes() -> contextlib.AbstractContextManager[Any]:
     """Switches off `shard_map`'s `check_vma`, which Pallas's interpreters and plain loop carries fail."""
     return jax_config._check_vma(False)
+
+
+def distributed_client() -> Any:
+    """The key-value store of `jax.distributed`, or None. Unlike a collective, it works while lowering."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def cudnn_attention() -> Any:
+    """JAX's private cuDNN module. The benchmark's packed and paged peers have no public form."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    return fused_attention_stablehlo

@@ -6,11 +6,14 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from pallas_kernels.dispatch.interface import Kernel, Problem
+from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.tuner import store
+from pallas_kernels.tuner import hosts, store
 from pallas_kernels.tuner.mode import Mode
-from pallas_kernels.tuner.results import JAX_RELEASE, Choice, Plain, Result, describe
+from pallas_kernels.tuner.results import JAX_RELEASE, Plain, Result, describe
 
 NEARBY_FACTOR = 2
 
@@ -33,6 +36,23 @@ class Question:
     """The default first."""
     implementation: str | None = None
     """As the caller named it."""
+
+    @property
+    def device(self) -> Any:
+        """One of this process's devices that is the chip, or None."""
+        devices = jax.local_devices(backend="cpu" if self.chip.platform == "cpu" else None)
+        return next((device for device in devices if device.device_kind == self.chip.kind), None)
+
+    @property
+    def has_alternatives(self) -> bool:
+        return len(self.kernels) > 1 or len(self.kernels[0].configs(self.problem, self.chip)) > 1
+
+    @property
+    def name(self) -> str:
+        """Equal for calls that one result serves, in every process."""
+        problem, kernels = self.problem, ",".join(map(kernel_name, self.kernels))
+        call = f"{problem.operation} {problem.pass_name} {describe(problem.signature())}"
+        return f"{call} on {self.chip.kind} by {self.implementation or 'any'} of {kernels}"
 
 
 def kernel_name(kernel: Kernel) -> str:
@@ -58,7 +78,18 @@ def tuned(
     """
     if mode.name == "off" or chip.interpreted or not kernels:
         return None
-    return stored(Question(problem, chip, kernels, implementation), store.user().results())
+    question = Question(problem, chip, kernels, implementation)
+    if mode.name == "online":
+        from pallas_kernels.tuner import online  # It imports the dispatcher, which imports this module.
+
+        return online.tuned(question, mode)
+    return stored(question, hosts.results(chip.kind, mode.generation))
+
+
+def exact_result(question: Question, own: Sequence[Result]) -> Result | None:
+    """The one of `own` for this very problem, if it is still good."""
+    matches = _matches(question, own, "exact")
+    return next((found for found, *_ in matches if found in own and _apply(question, found, "", True)), None)
 
 
 def stored(question: Question, own: Sequence[Result], *, reach: str = "nearby") -> Tuned | None:
@@ -140,28 +171,28 @@ def _apply(question: Question, result: Result, source: str, is_exact: bool) -> T
         return None
     legal = kernel.configs(question.problem, question.chip)
     if is_exact:
-        for config in _with_knobs(legal, best):
+        for config in with_knobs(legal, best.kernel, best.config):
             return Tuned(kernel, config, source)
         _skip(result, f"{describe(best.config)} is not a legal config of {best.kernel}")
         return None
     # Where the search only confirmed the cost model, the model also knows best for this shape.
-    for choice in choices:
-        if choice.is_default and choice.kernel == best.kernel:
+    for choice in (choice for choice in choices if choice.kernel == best.kernel):
+        if choice.is_default:
             break
-        for config in _with_knobs(legal, choice) if choice.kernel == best.kernel else ():
+        for config in with_knobs(legal, choice.kernel, choice.config):
             return Tuned(kernel, config, source)
     return Tuned(kernel, legal[0], source)
 
 
-def _with_knobs(configs: Sequence[Any], choice: Choice) -> Iterator[Any]:
+def with_knobs(configs: Sequence[Any], kernel: str, stored: Plain) -> Iterator[Any]:
     """The configs that agree with a stored one. Knobs that were added since follow the cost model."""
     known = knobs(configs[0])
-    if retired := choice.config.keys() - known.keys():
-        store.warn_once(f"Ignoring stored knobs that {choice.kernel} lacks: {', '.join(sorted(retired))}.")
-    wanted = [(name, value) for name, value in choice.config.items() if name in known]
+    if retired := stored.keys() - known.keys():
+        warn_once(f"Ignoring stored knobs that {kernel} lacks: {', '.join(sorted(retired))}.")
+    wanted = [(name, value) for name, value in stored.items() if name in known]
     read: Any = operator.getitem if isinstance(configs[0], Mapping) else getattr
     return (config for config in configs if all(read(config, name) == value for name, value in wanted))
 
 
 def _skip(result: Result, reason: str) -> None:
-    store.warn_once(f"Skipping the result for {result.operation} {describe(result.signature)}: {reason}.")
+    warn_once(f"Skipping the result for {result.operation} {describe(result.signature)}: {reason}.")

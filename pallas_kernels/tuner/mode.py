@@ -1,9 +1,10 @@
 """Whether calls use tuning results, and how compiled functions learn of new ones."""
 
+import collections
 import contextlib
 import dataclasses
 import os
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 import jax
 
@@ -51,3 +52,12 @@ def current() -> Mode:
 def next_generation() -> None:
     """Makes every jitted function choose its configs again on its next call."""
     _generation.set_global(_generation.get_global() + 1)
+
+
+recently_traced: collections.deque[tuple[Any, str | None]] = collections.deque(maxlen=256)
+
+
+def announce(problem: Any, implementation: str | None) -> None:
+    """Tells online mode of a call that was just traced, so that it can compile ahead of the lowering."""
+    if current().name == "online":
+        recently_traced.append((problem, implementation))

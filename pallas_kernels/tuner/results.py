@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -104,6 +104,6 @@ def encode(entries: Iterable[Any]) -> str:
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "results": [\n{lines}\n]}}\n'
 
 
-def describe(signature: Plain) -> str:
+def describe(signature: Mapping[str, Any]) -> str:
     """A signature or a config in one line."""
     return " ".join(f"{name}={value}" for name, value in signature.items())

@@ -16,18 +16,13 @@ from typing import Any
 
 import filelock
 import platformdirs
-from absl import logging
 
+from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.tuner.results import Result, UnreadableError, decode, encode
 
 CACHE_VARIABLE = "PALLAS_KERNELS_CACHE_DIR"
 TABLES = Path(__file__).parent / "tables"
 LOCK_TIMEOUT_SECONDS = 60
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logging.warning("pallas-kernels: %s", message)
 
 
 class Store:

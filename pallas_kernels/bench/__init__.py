@@ -1,0 +1,1 @@
+"""The benchmark: our public functions beside the libraries that they compete with."""

@@ -1,0 +1,216 @@
+"""The benchmark's cases. They are samples: no kernel or rule knows of them."""
+
+import dataclasses
+import difflib
+import fnmatch
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from pallas_kernels.workloads.calls import Attention, Call, Matmul
+
+PASSES = ("forward", "training")
+"""Training is the forward and the backward pass together."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    call: Call
+    baseline: tuple[str, ...]
+    """The ratio is to the fastest of these peers that gives the right result."""
+    others: tuple[str, ...] = ()
+    """Peers that are shown beside it."""
+
+    @property
+    def pass_name(self) -> str:
+        return PASSES[self.call.backward]
+
+
+def _both_passes(*cases: Case) -> list[Case]:
+    trained = [
+        dataclasses.replace(case, call=dataclasses.replace(case.call, backward=True)) for case in cases
+    ]
+    return [case for pair in zip(cases, trained, strict=True) for case in pair]
+
+
+def _attention(batch: int, tokens: int, heads: int, kv_heads: int, dim: int, **options: Any) -> Attention:
+    shape: dict[str, Any] = {
+        "batch": batch,
+        "queries": tokens,
+        "keys": tokens,
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+    return Attention(**shape | {"dim": dim, "causal": True} | options)
+
+
+def _decoding(batch: int, keys: int, **options: Any) -> Attention:
+    return Attention(batch=batch, queries=1, keys=keys, heads=32, kv_heads=8, dim=128, **options)
+
+
+def _product(m: int, n: int, k: int, **options: Any) -> Matmul:
+    return Matmul(m=m, n=n, k=k, **options)
+
+
+CUDNN, XLA, TOKAMAX = ("cudnn",), ("xla",), ("tokamax-mosaic", "tokamax-triton")
+_PADDED, _OWN = ("cudnn", "cudnn-padded"), ("ours-plain",)
+_DOCUMENTS = (0, 300, 1700, 2100, 4500, 5000, 6900, 7700)
+_FP8: dict[str, Any] = {"transposed": True, "lhs_dtype": "float8_e4m3fn", "rhs_dtype": "float8_e4m3fn"}
+
+_ATTENTION = [
+    *_both_passes(
+        Case("dense", "full-4k-d128", _attention(4, 4096, 16, 16, 128, causal=False), CUDNN, TOKAMAX),
+        Case("dense", "causal-1k-d128", _attention(16, 1024, 16, 16, 128), CUDNN, TOKAMAX),
+        Case("dense", "causal-4k-d128", _attention(4, 4096, 16, 16, 128), CUDNN, TOKAMAX),
+        Case("dense", "causal-16k-d128", _attention(1, 16384, 16, 16, 128), CUDNN, TOKAMAX),
+        Case("dense", "full-4k-d64", _attention(4, 4096, 32, 32, 64, causal=False), CUDNN, TOKAMAX),
+        Case("dense", "causal-4k-d64", _attention(4, 4096, 32, 32, 64), CUDNN, TOKAMAX),
+        Case("dense", "gqa-8k", _attention(2, 8192, 32, 8, 128), CUDNN, TOKAMAX),
+        Case("variants", "causal-4k-d256", _attention(4, 4096, 8, 8, 256), CUDNN, TOKAMAX),
+        Case("variants", "window-8k", _attention(2, 8192, 32, 8, 128, window=1024), CUDNN, TOKAMAX),
+        Case(
+            "variants",
+            "packed-8k",
+            _attention(2, 8192, 32, 8, 128, documents=_DOCUMENTS),
+            CUDNN,
+            ("cudnn-packed", *TOKAMAX),
+        ),
+        Case(
+            "variants",
+            "packed-8k-mask",
+            _attention(2, 8192, 32, 8, 128, documents=_DOCUMENTS, dense_mask=True),
+            CUDNN,
+        ),
+        Case("variants", "softcap-8k", _attention(2, 8192, 32, 16, 128, soft_cap=50.0), TOKAMAX),
+        Case("variants", "vit-577", _attention(64, 577, 16, 16, 64, causal=False), _PADDED, TOKAMAX),
+        Case("variants", "bias-2k", _attention(8, 2048, 16, 16, 64, causal=False, bias=True), TOKAMAX, CUDNN),
+        Case("variants", "alibi-4k", _attention(4, 4096, 16, 16, 128, alibi=True), _OWN),
+    ),
+    Case(
+        "variants",
+        "reproducible-4k",
+        _attention(4, 4096, 16, 16, 128, reproducible=True, backward=True),
+        _OWN,
+    ),
+    Case("decode", "decode-b32-8k", _decoding(32, 8192), CUDNN, TOKAMAX),
+    Case("decode", "decode-b1-64k", _decoding(1, 65536), CUDNN, TOKAMAX),
+    Case("decode", "decode-ragged", _decoding(64, 8192, uneven=True), CUDNN, TOKAMAX),
+    Case("decode", "decode-pages-64", _decoding(64, 8192, uneven=True, page_size=64), _OWN, ("cudnn-paged",)),
+    Case("decode", "decode-pages-16", _decoding(64, 8192, uneven=True, page_size=16), _OWN, ("cudnn-paged",)),
+    Case("decode", "decode-b32-8k-fp8", _decoding(32, 8192, cache_dtype="float8_e4m3fn"), ("cudnn-bf16",)),
+]
+
+_MATMUL = [
+    *(Case("plain", f"cube-{side}", _product(side, side, side), XLA) for side in (1024, 2048, 4096, 8192)),
+    Case("plain", "mlp-up", _product(8192, 14336, 4096), XLA),
+    Case("plain", "mlp-down", _product(8192, 4096, 14336), XLA),
+    *_both_passes(
+        Case("fused", "bias-gelu", _product(16384, 4096, 1024, bias=True, activation="gelu"), XLA),
+        Case("fused", "swiglu", _product(8192, 14336, 4096, gated=True, activation="silu"), XLA),
+        Case(
+            "shapes", "moe-up", _product(65536, 1536, 2048, groups=128), ("xla-dense",), ("tokamax-mosaic",)
+        ),
+    ),
+    Case("shapes", "decode-16", _product(16, 14336, 4096), XLA),
+    Case("shapes", "decode-128", _product(128, 4096, 14336), XLA),
+    Case("shapes", "odd-4099", _product(4099, 4099, 4099), ("xla-padded",), XLA),
+    Case("shapes", "vocab-50257", _product(8192, 50257, 768), ("xla-padded",), XLA),
+    Case(
+        "dtypes",
+        "decode-16-int4",
+        _product(16, 14336, 4096, rhs_dtype="int4", scale_block=128),
+        ("xla-bf16",),
+    ),
+    Case("dtypes", "fp8-8192", _product(8192, 8192, 8192, **_FP8), XLA),
+    Case("dtypes", "fp8-8192-blocks", _product(8192, 8192, 8192, **_FP8, scale_block=128), ("xla-unscaled",)),
+    Case("dtypes", "f32-4096", _product(4096, 4096, 4096, dtype="float32"), XLA),
+]
+
+_SMALL = [
+    *_both_passes(
+        Case("small", "small-causal-1k", _attention(1, 1024, 4, 4, 64, dtype="float32"), XLA),
+        Case("small", "small-causal-4k", _attention(1, 4096, 4, 4, 64, dtype="float32"), XLA),
+    ),
+    Case(
+        "small",
+        "small-bias-gelu",
+        _product(512, 1024, 256, bias=True, activation="gelu", dtype="float32"),
+        XLA,
+    ),
+]
+
+_MODELS = {
+    # heads, kv heads, head dim, window, width, MLP width
+    "llama3-8b": (32, 8, 128, None, 4096, 14336),
+    "qwen2.5-7b": (28, 4, 128, None, 3584, 18944),
+    "qwen3-8b": (32, 8, 128, None, 4096, 12288),
+    "gemma2-9b": (16, 8, 256, 4096, 3584, 14336),
+    "gemma3-27b": (32, 16, 128, 1024, 5376, 21504),
+    "gpt-oss-20b": (64, 8, 64, 128, 2880, 2880),
+    "phi3-mini": (32, 32, 96, 2047, 3072, 8192),
+    "falcon-7b": (71, 1, 64, None, 4544, 18176),
+    "gpt2": (12, 12, 64, None, 768, 3072),
+    "siglip": (16, 16, 72, None, 1152, 4304),
+}
+
+
+def _drawn_from_models() -> list[Case]:
+    """For each model, attention in both passes and two products, at uneven token counts.
+
+    Soft caps, sinks and experts are left out: stock JAX has no fast form of them to compare with.
+    """
+    draw, cases = random.Random(0), []
+    for model, (heads, kv_heads, dim, window, width, mlp) in _MODELS.items():
+        for backward in (False, True):
+            batch, tokens = draw.randint(1, 4), draw.randint(700, 7000)
+            seen = window if window and window < tokens else None
+            call = _attention(batch, tokens, heads, kv_heads, dim, window=seen, causal=model != "siglip")
+            name = f"{model}-attention-{batch}x{tokens}"
+            cases.append(Case("models", name, dataclasses.replace(call, backward=backward), _PADDED))
+        sides = {"qkv": ((heads + 2 * kv_heads) * dim, width), "out": (width, heads * dim)}
+        sides |= {"up": (mlp, width), "down": (width, mlp)}
+        for layer in draw.sample(sorted(sides), 2):
+            tokens = draw.randint(300, 12000)
+            cases.append(Case("models", f"{model}-{layer}-{tokens}", _product(tokens, *sides[layer]), XLA))
+    return cases
+
+
+CASES = [*_ATTENTION, *_MATMUL, *_SMALL, *_drawn_from_models()]
+
+GROUPS = {
+    "dense": "Dense attention",
+    "variants": "Attention variants",
+    "decode": "Decoding",
+    "plain": "Plain matmul",
+    "fused": "Fused matmul",
+    "shapes": "Experts, few rows and odd sides",
+    "dtypes": "Other dtypes",
+    "models": "Model shapes at uneven token counts",
+    "small": "Small cases",
+}
+_SETS = {
+    "attention": ("dense", "variants", "decode"),
+    "matmul": ("plain", "fused", "shapes", "dtypes"),
+    "all": tuple(group for group in GROUPS if group not in ("models", "small")),
+}
+
+
+def select(patterns: Sequence[str]) -> list[Case]:
+    """By group, by set of groups, or by name with wildcards. ":forward" or ":training" keeps one pass."""
+    chosen = []
+    for pattern in patterns:
+        name, _, pass_name = pattern.lower().partition(":")
+        matches = [
+            case
+            for case in CASES
+            if (case.group in _SETS.get(name, (name,)) or fnmatch.fnmatchcase(case.name, name))
+            and pass_name in ("", case.pass_name)
+        ]
+        if not matches:
+            known = [*_SETS, *GROUPS, *dict.fromkeys(case.name for case in CASES)]
+            close = difflib.get_close_matches(name, known) or [*_SETS, *GROUPS]
+            raise ValueError(f"No case matches {pattern!r}. Try {', '.join(close)}, or see --list.")
+        chosen += matches
+    return list(dict.fromkeys(chosen))

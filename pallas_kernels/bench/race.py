@@ -1,0 +1,252 @@
+"""Runs one case: compiles the contenders, checks their results, and times them in turn."""
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.bench import truth
+from pallas_kernels.bench.cases import Case
+from pallas_kernels.bench.peers import PEERS
+from pallas_kernels.dispatch.recording import record
+from pallas_kernels.hardware.chip import Chip, describe
+from pallas_kernels.tuner import timing
+from pallas_kernels.tuner.lookup import kernel_name, knobs
+from pallas_kernels.tuner.pool import Link, first_line
+from pallas_kernels.workloads.calls import Call, Inputs
+
+OURS = "ours"
+ROUNDS = 5
+REST_SECONDS = 0.02
+COPY_BYTES = 1 << 29
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    case: Case
+    peers: tuple[str, ...]
+    implementation: str | None = None
+    sustained_seconds: float = 0.0
+    banned: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Contenders that ended an earlier attempt, with the reason."""
+
+
+@dataclasses.dataclass
+class _Contender:
+    name: str
+    call: Call
+    program: Callable[[Inputs], Inputs]
+    is_checked: bool = True
+    autotunes: bool = False
+    found: dict[str, Any] = dataclasses.field(default_factory=dict)
+    compiled: Any = None
+    watch: timing.Stopwatch | None = None
+
+
+def run(job: Job, link: Link) -> dict[str, Any]:
+    """One row of the results."""
+    call, chip = job.case.call, describe(jax.local_devices()[0])
+    ours = _Contender(OURS, call, call.ours(job.implementation))
+    contenders = [ours, *(_peer(name, call) for name in job.peers)]
+    ran = _what_runs(ours)
+    ours.autotunes = any(entry["is_library"] for entry in ran)
+    for contender in contenders:
+        if contender.name in job.banned:
+            contender.found["failure"] = job.banned[contender.name]
+        elif not contender.autotunes:
+            _compile(contender, link)
+    link.note(None)
+    tools = _Tools(call, [contender.call for contender in contenders], chip)
+    asked = time.monotonic()
+    with link.turn():
+        started = time.monotonic()
+        for contender in contenders:
+            if contender.autotunes and not contender.found:
+                _compile(contender, link)
+        compiled = time.monotonic()
+        extras = _race([each for each in contenders if each.compiled], tools, job, link)
+        turn = {"waiting": started - asked, "compiling": compiled - started}
+        turn["timing"] = time.monotonic() - compiled
+    return {
+        **describe_row(job),
+        "ran": ran,
+        "contenders": {contender.name: contender.found for contender in contenders},
+        "turn_seconds": {name: round(seconds, 2) for name, seconds in turn.items()},
+        **extras,
+    }
+
+
+def describe_row(job: Job) -> dict[str, Any]:
+    case = job.case
+    return {
+        "group": case.group,
+        "case": case.name,
+        "pass": case.pass_name,
+        "implementation": job.implementation,
+        "sustained_seconds": job.sustained_seconds,
+        "call": case.call.to_entry(),
+        "flops": case.call.flops,
+        "baseline": [name for name in case.baseline if name in job.peers] or list(job.peers[:1]),
+    }
+
+
+def _peer(name: str, ours: Call) -> _Contender:
+    peer = PEERS[name]
+    call = peer.adapt(ours)
+    program = call.program(functools.partial(peer.forward, call))
+    return _Contender(name, call, program, is_checked=not peer.is_yardstick, autotunes=peer.autotunes)
+
+
+def _what_runs(ours: _Contender) -> list[dict[str, Any]]:
+    """Empty if the call fails, or if it is plain JAX that never reaches a kernel."""
+    try:
+        choices = record(ours.program, ours.call.abstract_inputs())
+    except Exception:  # Compiling it meets the same fault, and reports it.
+        return []
+    if any(choice.chip.interpreted for choice in choices):
+        ours.found["failure"] = "it would run in an interpreter here, whose speed means nothing"
+    return [
+        {
+            "pass": choice.problem.pass_name,
+            "kernel": kernel_name(choice.kernel),
+            "is_library": choice.kernel.is_library,
+            "config": knobs(choice.config),
+            "source": choice.source,
+        }
+        for choice in choices
+    ]
+
+
+def _compile(contender: _Contender, link: Link) -> None:
+    if contender.found:
+        return
+    link.note(contender.name)
+    try:
+        inputs = contender.call.abstract_inputs()
+        started = time.monotonic()
+        contender.compiled = jax.jit(contender.program).lower(inputs).compile()
+    except Exception as error:
+        contender.found["failure"] = first_line(error)
+        return
+    contender.found["compile_seconds"] = round(time.monotonic() - started, 2)
+    if memory := contender.compiled.memory_analysis():
+        contender.found["temporary_bytes"] = memory.temp_size_in_bytes
+
+
+class _Tools:
+    """The programs around a race, compiled before its turn and without touching the device."""
+
+    def __init__(self, call: Call, calls: list[Call], chip: Chip) -> None:
+        self.call, self.chip = call, chip
+        self.makers = {
+            each: self._compiled(functools.partial(_inputs, each)) for each in dict.fromkeys(calls)
+        }
+        inputs = call.abstract_inputs()
+        self.expected = self._compiled(functools.partial(truth.expected, call), inputs)
+        self.bytes_moved = call.bytes_moved
+        like = jax.eval_shape(call.program(lambda _: jnp.zeros(call.out_shape, call.dtype)), inputs)
+        self.error = self._compiled(truth.error, like, self.expected.out_info)
+        self.copy = None
+        if call.flops / chip.flops < self.bytes_moved / chip.bandwidth and chip.platform != "cpu":
+            self.fill = self._compiled(lambda: jnp.arange(COPY_BYTES // 4, dtype=jnp.uint32))
+            # A plain copy would be no kernel, and so go untimed.
+            self.copy = self._compiled(jnp.invert, self.fill.out_info)
+
+    def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        options = None if self.chip.platform == "tpu" else timing.NO_AUTOTUNING
+        return jax.jit(function).lower(*arguments).compile(options)
+
+
+def _inputs(call: Call) -> Inputs:
+    return call.inputs(jax.random.key(0))
+
+
+def _race(contenders: list[_Contender], tools: _Tools, job: Job, link: Link) -> dict[str, Any]:
+    link.note(None)
+    inputs = {tools.call: tools.makers[tools.call]()}
+    want = jax.block_until_ready(tools.expected(inputs[tools.call]))
+    for contender in contenders:
+        link.note(contender.name)
+        if contender.call not in inputs:
+            inputs[contender.call] = tools.makers[contender.call]()
+        _check(contender, inputs[contender.call], want, tools)
+    del want
+    clock = timing.clock_for(tools.chip.platform)
+    clock = dataclasses.replace(clock, rest_seconds=clock.rest_seconds and REST_SECONDS)
+    watches = {contender.name: contender.watch for contender in contenders if contender.watch}
+    if job.sustained_seconds:
+        _run_without_rest(watches, job.sustained_seconds, link)
+    else:
+        _run_in_bursts(watches, clock, link)
+    for contender in contenders:
+        if contender.watch:
+            contender.found |= _times(contender.watch)
+        contender.watch = contender.compiled = None
+    extras = {"bytes": tools.bytes_moved, "clock": "wall clock" if job.sustained_seconds else clock.name}
+    if tools.copy:
+        copy = timing.Stopwatch(tools.copy, [tools.fill()])
+        _run_in_bursts({None: copy}, dataclasses.replace(clock, rest_seconds=0), link, rounds=2)
+        extras["copy_bytes_per_second"] = round(2 * COPY_BYTES / copy.median * 1e6)
+    return extras
+
+
+def _check(contender: _Contender, inputs: Inputs, want: Inputs, tools: _Tools) -> None:
+    """It is the warm-up too. A contender that is wrong gets no time."""
+    try:
+        got = jax.block_until_ready(contender.compiled(inputs))
+    except jax.errors.JaxRuntimeError as failure:
+        if "RESOURCE_EXHAUSTED" not in str(failure):
+            raise  # The device may be lost to this process. The case is run again without this contender.
+        contender.found["failure"] = first_line(failure)
+        return
+    if contender.is_checked:
+        error = float(tools.error(got, want))
+        contender.found["error"] = float(f"{error:.3g}") if math.isfinite(error) else None
+        if error > truth.tolerance(tools.call):
+            contender.found["failure"] = f"wrong result: relative error {error:.2g}"
+            return
+    contender.watch = timing.Stopwatch(contender.compiled, timing.copies_beyond_cache(inputs, tools.chip))
+
+
+def _run_in_bursts(
+    watches: Mapping[Any, timing.Stopwatch], clock: timing.Clock, link: Link, rounds: int = ROUNDS
+) -> None:
+    order = list(watches)
+    for _ in range(rounds):
+        for name in order:
+            link.note(name)
+            clock.burst(watches[name])
+        order.reverse()
+
+
+def _run_without_rest(watches: Mapping[str, timing.Stopwatch], seconds: float, link: Link) -> None:
+    """Keeps the device busy, so that its power limit sets the clock. Each contender has two spells.
+
+    The first half of a spell is not counted: the clock is still settling.
+    """
+    slices = 6
+    for name in [*watches, *reversed(list(watches))]:
+        watch = watches[name]
+        kept, calls = list(watch.microseconds), 2
+        for index in range(1 + slices):
+            link.note(name)
+            timing.record_back_to_back(watch, calls)
+            calls = max(2, round(seconds * 1e6 / (2 * slices) / watch.microseconds[-1]))
+            kept += watch.microseconds[-1:] if index > slices // 2 else []
+        watch.microseconds = kept
+
+
+def _times(watch: timing.Stopwatch) -> dict[str, Any]:
+    kernels = {name[:120]: round(statistics.median(times), 2) for name, times in watch.by_kernel.items()}
+    return {
+        "microseconds": round(watch.median, 2),
+        "spread": round(watch.spread, 4),
+        "samples": len(watch.microseconds),
+        "kernels": kernels,
+    }

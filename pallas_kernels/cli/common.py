@@ -1,0 +1,64 @@
+"""Flags and output that the commands share."""
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+import rich.console
+import rich.progress
+
+from pallas_kernels.dispatch.choice import IMPLEMENTATIONS
+
+PIPE_WIDTH = 170
+
+
+def console() -> rich.console.Console:
+    """Prints text as it is: names from users' files are never markup."""
+    width = None if sys.stdout.isatty() else PIPE_WIDTH
+    return rich.console.Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def progress(output: rich.console.Console) -> rich.progress.Progress:
+    columns = (
+        rich.progress.SpinnerColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+    )
+    return rich.progress.Progress(*columns, console=output, transient=True, disable=not output.is_terminal)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, got {text}")
+    return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"must be 0 or more, got {text}")
+    return int(text)
+
+
+def check_writable(path: Path) -> None:
+    """Before the work, so that it is not lost for a typing error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{path} cannot be written as a file.")
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--implementation", choices=IMPLEMENTATIONS, help="name one, in place of the default")
+    parser.add_argument(
+        "--workers", type=count, metavar="N", help="processes that compile side by side; 0 works in this one"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="after which a step on the device counts as hung (default: 60; compiling gets five times that)",
+    )

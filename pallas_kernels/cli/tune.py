@@ -1,0 +1,134 @@
+"""Tune a workload for this machine's device, and store the winners."""
+
+import argparse
+import math
+import os
+import re
+import time
+from pathlib import Path
+
+import jax
+
+from pallas_kernels.cli import common
+from pallas_kernels.hardware.chip import describe
+from pallas_kernels.tuner import pool, store
+from pallas_kernels.tuner.outcome import Outcome, TuningReport, cells
+from pallas_kernels.tuner.sweep import Sweep
+from pallas_kernels.workloads import files, reading
+from pallas_kernels.workloads.calls import Call
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to tune (by default, a small built-in workload)")
+    what.add_argument("files", nargs="*", type=Path, help="workload files, or Hugging Face config.json files")
+    what.add_argument(
+        "--matmul",
+        action="append",
+        default=[],
+        metavar="SHAPE",
+        help="such as 8192x4096x1024,activation=gelu",
+    )
+    what.add_argument(
+        "--attention",
+        action="append",
+        default=[],
+        metavar="SHAPE",
+        help="such as batch=4,queries=4096,heads=16,dim=128,causal,backward",
+    )
+    model = parser.add_argument_group("how a file's model is run")
+    model.add_argument("--tokens", action="append", metavar="N", help="in a step (default: 8192; repeatable)")
+    model.add_argument(
+        "--decode", action="append", metavar="N", help="sequences decoded at once (default: 32)"
+    )
+    model.add_argument("--context", metavar="N", help="the cache's length when decoding (default: 8192)")
+    model.add_argument("--training", action=argparse.BooleanOptionalAction, help="the gradients too")
+    model.add_argument("--dtype", help="in place of the config's")
+    parser.add_argument(
+        "--search", choices=("grid", "quick"), default="grid", help="every config, or the best few"
+    )
+    parser.add_argument("--budget", type=common.seconds, metavar="SECONDS", help="start nothing after this")
+    parser.add_argument("--force", action="store_true", help="tune again what is already stored")
+    parser.add_argument("--gpus", type=common.count, metavar="N", help="spread the work over N local GPUs")
+    parser.add_argument("--shard", default="1/1", metavar="I/N", help="do the I-th of N machines' shares")
+    parser.add_argument("--cache-dir", type=Path, metavar="FOLDER", help="in place of the user's cache")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
+    common.add_worker_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    started, output = time.monotonic(), common.console()
+    calls, shard = _calls(options), _shard(options.shard)
+    if options.html:
+        common.check_writable(options.html)
+    device, gpus = jax.local_devices()[0], _gpus(options.gpus)
+    workers = pool.default_workers(device) if options.workers is None else options.workers
+    if options.gpus and workers < len(gpus):
+        raise ValueError(f"--gpus {len(gpus)} needs as many workers, not {workers}.")
+    sweep = Sweep(
+        calls=calls or files.built_in(describe(device).platform),
+        results=store.at(options.cache_dir.absolute()) if options.cache_dir else store.user(),
+        search=options.search,
+        implementation=options.implementation,
+        force=options.force,
+        budget_seconds=options.budget or math.inf,
+        shard=shard,
+        workers=workers,
+        devices=gpus,
+        timeout=options.timeout,
+    )
+    total = len(sweep.questions)
+    output.print(f"Tuning {total} problem{'s' * (total != 1)} on {device.device_kind}.")
+    outcomes: list[Outcome] = []
+    with common.progress(output) as progress:
+        task = progress.add_task("Tuning", total=total)
+        for outcome in sweep.run():
+            outcomes.append(outcome)
+            progress.advance(task)
+            output.print(f"[{len(outcomes)}/{total}] {_progress_line(outcome)}", soft_wrap=True)
+    outcomes.sort(key=lambda outcome: outcome.least_microseconds, reverse=True)
+    report = TuningReport(tuple(outcomes), time.monotonic() - started)
+    output.print(report)
+    output.print(f"Results are kept in {sweep.results.folder}.", soft_wrap=True)
+    if options.html:
+        report.save_html(options.html)
+    return int(any(outcome.status == "failed" for outcome in outcomes))
+
+
+def _progress_line(outcome: Outcome) -> str:
+    if outcome.status != "tuned":
+        return f"{outcome.title}: {'already stored' if outcome.winner else outcome.explanation}"
+    rejected = [trial.verdict for trial in outcome.trials if not trial.microseconds]
+    note = f" ({len(rejected)} rejected; the first {rejected[0]})" if rejected else ""
+    return f"{outcome.title}: {cells(outcome)[2]} µs, best of {len(outcome.trials)}{note}"
+
+
+def _calls(options: argparse.Namespace) -> list[Call]:
+    given = {name: getattr(options, name) for name in (*files.USAGE_DEFAULTS, "dtype")}
+    overrides = {name: value for name, value in given.items() if value is not None}
+    if overrides and not options.files:
+        raise ValueError(
+            f"--{next(iter(overrides))} applies to a model's file. A shape takes its options after commas, "
+            "as in --matmul 64x64x64,dtype=float32,backward."
+        )
+    calls = [call for path in options.files for call in files.read_calls(path, overrides)]
+    flags = [(op, text) for op in reading.OPERATIONS for text in getattr(options, op)]
+    return list(dict.fromkeys([*calls, *(reading.call_from_flag(op, text) for op, text in flags)]))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError(f"--shard must be like 2/4, counting from 1, got {text!r}.")
+    return int(match[1]) - 1, int(match[2])
+
+
+def _gpus(count: int | None) -> list[str | None]:
+    if count is None:
+        return [None]
+    present = [device for device in jax.local_devices() if device.platform == "gpu"]
+    if not 1 <= count <= len(present):
+        raise ValueError(f"--gpus {count} was given, but this machine has {len(present)}.")
+    if len({device.device_kind for device in present[:count]}) > 1:
+        raise ValueError("--gpus needs GPUs of one kind. Pick them with CUDA_VISIBLE_DEVICES.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [*(visible.split(",") if visible else map(str, range(count)))][:count]

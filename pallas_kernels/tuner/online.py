@@ -1,0 +1,138 @@
+"""Online mode: an unseen problem is tuned while the program that holds it is being compiled."""
+
+import dataclasses
+import math
+import os
+import threading
+import time
+
+from absl import logging
+
+from pallas_kernels.dispatch.choice import eligible
+from pallas_kernels.dispatch.notices import warn_once
+from pallas_kernels.tuner import hosts, mode, store
+from pallas_kernels.tuner.lookup import Question, Tuned, kernel_name, knobs, stored, with_knobs
+from pallas_kernels.tuner.pool import Link, first_line, usable_cores
+from pallas_kernels.tuner.results import Plain, describe
+from pallas_kernels.tuner.search import Search, compile_together
+
+BUDGET_VARIABLE = "PALLAS_KERNELS_TUNING_BUDGET"
+DEFAULT_BUDGET_SECONDS = 120.0
+
+
+@dataclasses.dataclass
+class Session:
+    """What online tuning has done in this process."""
+
+    seconds: float = 0.0
+    searched: list[str] = dataclasses.field(default_factory=list)
+    """The buckets that were tried, also in vain: none is tried twice."""
+    compiled: dict[str, Search] = dataclasses.field(default_factory=dict)
+    """Searches that were compiled ahead of need, by their question's name."""
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+session = Session()
+
+
+def budget_seconds() -> float:
+    text = os.environ.get(BUDGET_VARIABLE, "").strip()
+    try:
+        seconds = float(text) if text else DEFAULT_BUDGET_SECONDS
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(f"{BUDGET_VARIABLE} must be a number of seconds, such as 60, got {text!r}.")
+    return seconds
+
+
+def tuned(question: Question, traced_in: mode.Mode) -> Tuned | None:
+    if hosts.is_alone():
+        return _find_or_tune(question)
+
+    def decide() -> tuple[str, Plain, str] | None:
+        found = _find_or_tune(question)
+        return (kernel_name(found.kernel), knobs(found.config), found.source) if found else None
+
+    patience = hosts.PATIENCE_SECONDS + min(budget_seconds(), 3600)
+    decision = hosts.agree(f"choice {traced_in.generation} {question.name}", decide, None, patience)
+    if decision is None:
+        return None
+    name, config, source = decision
+    kernel = next(kernel for kernel in question.kernels if kernel_name(kernel) == name)
+    matches = with_knobs(kernel.configs(question.problem, question.chip), name, config)
+    return next((Tuned(kernel, match, source) for match in matches), None)
+
+
+def _find_or_tune(question: Question) -> Tuned | None:
+    if not _is_known(question):
+        with session.lock:
+            if _is_worth_tuning(question):  # Another thread may have done it meanwhile.
+                _tune_within_budget(question)
+    return stored(question, store.user().results())
+
+
+def _is_known(question: Question) -> bool:
+    return stored(question, store.user().results(), reach="bucket") is not None
+
+
+def _bucket(question: Question) -> str:
+    return dataclasses.replace(question, problem=question.problem.bucketed()).name
+
+
+def _is_worth_tuning(question: Question) -> bool:
+    return (
+        question.device is not None
+        and _bucket(question) not in session.searched
+        and not _is_known(question)
+        and question.has_alternatives
+    )
+
+
+def _tune_within_budget(question: Question) -> None:
+    remaining = budget_seconds() - session.seconds
+    if remaining <= 0:
+        warn_once(
+            f"Online tuning has used its {budget_seconds():g} s, so new shapes are no longer tuned. "
+            f"{BUDGET_VARIABLE} sets the seconds."
+        )
+        return
+    session.searched.append(_bucket(question))
+    started = time.monotonic()
+    try:
+        outcome = _compiled_search(question, deadline=started + remaining).race()
+    except Exception as error:  # Such as no memory for the sample inputs. The user's program goes on.
+        warn_once(f"Could not tune {question.name}: {first_line(error)}")
+        return
+    finally:
+        session.seconds += time.monotonic() - started
+    if outcome.winner:
+        store.user().save([outcome.result()])
+        logging.info("pallas-kernels: tuned %s: %s", outcome.title, describe(outcome.winner.config))
+    else:
+        warn_once(f"Tuning {outcome.title} {outcome.explanation}")
+
+
+def _compiled_search(question: Question, deadline: float) -> Search:
+    """JAX lowers a program's calls one by one. Compiling for the coming ones too keeps all cores busy."""
+    if question.name not in session.compiled:
+        searches = {each.name: Search(each, "quick", deadline=deadline) for each in _with_coming(question)}
+        compile_together(list(searches.values()), Link())
+        session.compiled = searches
+    return session.compiled.pop(question.name)
+
+
+def _with_coming(question: Question) -> list[Question]:
+    """The question, and a guess at those that follow: the calls that were traced after it."""
+    calls = list(dict.fromkeys(mode.recently_traced.copy()))
+    this = (question.problem, question.implementation)
+    if this not in calls:
+        return [question]  # `vmap` or a mesh has resized it, and so probably the others.
+    by_bucket = {_bucket(question): question}
+    for problem, implementation in calls[calls.index(this) + 1 :]:
+        kernels = eligible(problem, question.chip, implementation)
+        coming = Question(problem, question.chip, kernels, implementation)
+        runs_here = kernels and kernels[0].standing(problem, question.chip) is not None
+        if runs_here and len(by_bucket) < usable_cores() and _is_worth_tuning(coming):
+            by_bucket.setdefault(_bucket(coming), coming)
+    return list(by_bucket.values())

@@ -1,0 +1,186 @@
+"""What tuning found, as plain data: for one candidate, for one problem, and for a whole program."""
+
+import collections
+import dataclasses
+import io
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.tuner.lookup import Question, kernel_name
+from pallas_kernels.tuner.results import Choice, Plain, Result, describe
+
+CHOICES_PER_KERNEL = 3
+"""The runners-up serve nearby shapes for which the winner is not legal."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One config of one kernel, and how it fared."""
+
+    kernel: str
+    version: int
+    config: Plain
+    is_default: bool
+    is_library: bool
+    microseconds: float | None
+    """None if it was rejected."""
+    verdict: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One problem's part of a report."""
+
+    chip: Chip
+    operation: str
+    pass_name: str
+    signature: Plain
+    bucket: Plain
+    implementation: str | None
+    flops: float
+    bytes_moved: float
+    status: Literal["tuned", "stored", "skipped", "failed"]
+    """"stored" if an earlier result made a search needless; "skipped" if the time budget ran out."""
+    search: str = ""
+    trials: tuple[Trial, ...] = ()
+    """The winner first, then by time."""
+    seconds: float = 0.0
+    reason: str = ""
+    """Why it failed, where no single candidate is to blame."""
+
+    @classmethod
+    def of(cls, question: Question, **findings: Any) -> Self:
+        problem = question.problem
+        return cls(
+            chip=question.chip,
+            operation=problem.operation,
+            pass_name=problem.pass_name,
+            signature=dict(problem.signature()),
+            bucket=dict(problem.bucketed().signature()),
+            implementation=question.implementation,
+            flops=problem.flops,
+            bytes_moved=problem.bytes_moved,
+            **findings,
+        )
+
+    @classmethod
+    def recalled(cls, question: Question, result: Result) -> Self:
+        libraries = {kernel_name(kernel) for kernel in question.kernels if kernel.is_library}
+        trials = [
+            Trial(**dataclasses.asdict(choice), is_library=choice.kernel in libraries, verdict="runner-up")
+            for choice in result.choices
+        ]
+        trials[0] = dataclasses.replace(trials[0], verdict="won")
+        return cls.of(question, status="stored", search=result.search, trials=tuple(trials))
+
+    @property
+    def title(self) -> str:
+        """Options that are off are left out."""
+        shown: Plain = {name: value for name, value in self.signature.items() if value not in (False, "")}
+        return f"{self.operation} {self.pass_name}: {describe(shown)}"
+
+    @property
+    def least_microseconds(self) -> float:
+        """At the chip's nominal rates."""
+        return 1e6 * max(self.flops / self.chip.flops, self.bytes_moved / self.chip.bandwidth)
+
+    @property
+    def winner(self) -> Trial | None:
+        return self.trials[0] if self.status in ("tuned", "stored") else None
+
+    @property
+    def library(self) -> Trial | None:
+        """The library as a user gets it without tuning."""
+        return next((t for t in self.trials if t.is_library and t.is_default and t.microseconds), None)
+
+    @property
+    def explanation(self) -> str:
+        """Why there is no winner."""
+        if self.status == "skipped":
+            return "skipped: the time budget ran out"
+        return f"failed: {self.reason or '; '.join(dict.fromkeys(t.verdict for t in self.trials[:3]))}"
+
+    def teraflops(self, trial: Trial) -> float:
+        return self.flops / (trial.microseconds or float("inf")) / 1e6
+
+    def result(self) -> Result:
+        """What is stored of a search that had a winner."""
+        seen: collections.Counter[str] = collections.Counter()
+        choices = []
+        for trial in self.trials:
+            seen[trial.kernel] += 1
+            if trial.microseconds and (seen[trial.kernel] <= CHOICES_PER_KERNEL or trial.is_default):
+                fields = {field.name: getattr(trial, field.name) for field in dataclasses.fields(Choice)}
+                choices.append(Choice(**fields))
+        return Result(
+            device_kind=self.chip.kind,
+            operation=self.operation,
+            pass_name=self.pass_name,
+            signature=self.signature,
+            bucket=self.bucket,
+            implementation=self.implementation,
+            search=self.search,
+            choices=tuple(choices),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class TuningReport:
+    """One outcome per distinct problem, costliest first. Print it for a table."""
+
+    outcomes: tuple[Outcome, ...]
+    seconds: float
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        rich.console.Console(file=text, width=160).print(self)
+        return text.getvalue()
+
+    def __rich__(self) -> rich.console.Group:
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, leading=1)
+        for heading in ("Problem", "Config"):
+            table.add_column(heading, overflow="fold")
+        for heading in ("Time µs", "TFLOP/s", "Library µs", "Ratio"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for outcome in self.outcomes:
+            table.add_row(*map(rich.text.Text, cells(outcome)))
+        return rich.console.Group(table, rich.text.Text(self.summary))
+
+    @property
+    def summary(self) -> str:
+        if not self.outcomes:
+            return "Nothing to tune: the program calls no kernel whose config is open."
+        counts = collections.Counter(str(outcome.status) for outcome in self.outcomes)
+        words = {"tuned": "tuned", "stored": "already stored", "skipped": "skipped", "failed": "failed"}
+        parts = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
+        kinds = ", ".join(dict.fromkeys(outcome.chip.kind for outcome in self.outcomes))
+        return f"{parts} on {kinds} in {self.seconds:.1f} s. Ratio is the library's time over the winner's."
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes a self-contained page: heat maps, a roofline, and why each candidate lost."""
+        from pallas_kernels.tuner.page import render
+
+        Path(path).write_text(render(self), encoding="utf-8")
+
+
+def cells(outcome: Outcome) -> list[str]:
+    """Problem, config, time, TFLOP/s, the library's time, and the ratio."""
+    winner, library = outcome.winner, outcome.library
+    if not winner or not winner.microseconds:
+        return [outcome.title, outcome.explanation, "", "", "", ""]
+    theirs = library.microseconds if library else None
+    return [
+        outcome.title,
+        f"{winner.kernel.partition('/')[0]} {describe(winner.config)}",
+        f"{winner.microseconds:,.1f}",
+        f"{outcome.teraflops(winner):.3g}",
+        f"{theirs:,.1f}" if theirs else "none",
+        f"{theirs / winner.microseconds:.2f}" if theirs else "",
+    ]

@@ -1,0 +1,105 @@
+"""`pk.tune`: finds the problems in a program, and tunes each once."""
+
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from pallas_kernels.dispatch.choice import eligible
+from pallas_kernels.dispatch.knobs import agrees
+from pallas_kernels.dispatch.recording import record
+from pallas_kernels.tuner import autotuning, hosts, mode, store
+from pallas_kernels.tuner.lookup import Question, exact_result
+from pallas_kernels.tuner.outcome import Outcome, TuningReport
+from pallas_kernels.tuner.pool import first_line
+from pallas_kernels.tuner.search import Breadth, Search
+
+LONGEST_WAIT_SECONDS = 7 * 24 * 3600
+
+
+def tune(
+    fn: Callable[..., Any],
+    *args: Any,
+    budget_seconds: float | None = None,
+    search: Breadth = "grid",
+    force: bool = False,
+) -> TuningReport:
+    """Tunes every kernel call inside `fn(*args)` for this machine's device, and stores the winners.
+
+    `fn` is traced, never run, and the search makes inputs of its own. Each distinct per-device problem is
+    tuned once, costliest first. Jitted functions compile again on their next call, to use the results.
+    With several hosts, call it in every process: process 0 tunes for all.
+
+    Args:
+        fn: any JAX function.
+        *args: arrays, `jax.ShapeDtypeStruct`s, or pytrees of them.
+        budget_seconds: no new problem or candidate is started after this long.
+        search: "grid" tries every legal config, and "quick" the cost model's best few.
+        force: search again where a result is already stored.
+    """
+    if search not in get_args(Breadth.__value__):
+        raise ValueError(f"search must be 'grid' or 'quick', got {search!r}.")
+    if budget_seconds is not None and not (isinstance(budget_seconds, numbers.Real) and budget_seconds >= 0):
+        raise ValueError(f"budget_seconds must be None or a number of at least 0, got {budget_seconds!r}.")
+    started = time.monotonic()
+    deadline = math.inf if budget_seconds is None else started + budget_seconds
+    found = costliest_first(questions(fn, *args))
+    occasion = f"tune {mode.current().generation}"
+    hosts.meet(occasion, "With several hosts, every process must call pk.tune.")
+
+    def tune_all() -> tuple[Outcome, ...]:
+        return tuple(_tune_one(question, search, force, deadline) for question in found)
+
+    outcomes: tuple[Outcome, ...] = ()
+    try:
+        outcomes = hosts.agree(occasion, tune_all, otherwise=outcomes, patience=LONGEST_WAIT_SECONDS)
+    finally:
+        mode.next_generation()
+    return TuningReport(outcomes, time.monotonic() - started)
+
+
+def questions(fn: Callable[..., Any], *args: Any) -> list[Question]:
+    """The calls in a program whose config is the tuner's to choose."""
+    with mode.tuning_mode("off"), autotuning.collecting() as users_own:
+        choices = record(fn, *args)
+    found = []
+    for choice in choices:
+        problem, chip = choice.problem, choice.chip
+        open_configs = sum(agrees(config, choice.knobs) for config in choice.kernel.configs(problem, chip))
+        if not chip.interpreted and not (choice.knobs and open_configs == 1):
+            kernels = eligible(problem, chip, choice.implementation)
+            found.append(Question(problem, chip, kernels, choice.implementation))
+    return [question for question in (*found, *users_own) if question.has_alternatives]
+
+
+def costliest_first(found: Iterable[Question]) -> list[Question]:
+    """Each distinct question once."""
+    return sorted({question.name: question for question in found}.values(), key=_least_seconds, reverse=True)
+
+
+def _least_seconds(question: Question) -> float:
+    problem, chip = question.problem, question.chip
+    return max(problem.flops / chip.flops, problem.bytes_moved / chip.bandwidth)
+
+
+def recall(question: Question, search: Breadth, results: store.Store) -> Outcome | None:
+    """The stored outcome, if its search was at least as wide as this one."""
+    result = exact_result(question, results.results())
+    return Outcome.recalled(question, result) if result and result.search in (search, "grid") else None
+
+
+def _tune_one(question: Question, search: Breadth, force: bool, deadline: float) -> Outcome:
+    if not force and (known := recall(question, search, store.user())):
+        return known
+    if time.monotonic() >= deadline:
+        return Outcome.of(question, status="skipped")
+    if question.device is None:
+        return Outcome.of(question, status="failed", reason=f"this process has no {question.chip.kind}")
+    try:
+        outcome = Search(question, search, deadline=deadline).run()
+    except Exception as error:
+        return Outcome.of(question, status="failed", reason=first_line(error))
+    if outcome.winner:
+        store.user().save([outcome.result()])
+    return outcome

@@ -1,0 +1,253 @@
+"""The search for one problem: compile the candidates, check their numbers, and race those that are right."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.tuner import timing
+from pallas_kernels.tuner.lookup import Question, kernel_name, knobs
+from pallas_kernels.tuner.mode import tuning_mode
+from pallas_kernels.tuner.outcome import Outcome, Trial
+from pallas_kernels.tuner.pool import Link, first_line, usable_cores
+
+type Breadth = Literal["grid", "quick"]
+
+QUICK_CONFIGS = 4
+CUTS = (1.25, 1.10, 1.05, 1.05, math.inf)
+"""One entry per round of timing: a candidate this many times slower than the leader then drops out."""
+
+
+@dataclasses.dataclass
+class _Candidate:
+    kernel: Kernel
+    config: Any
+    is_default: bool
+    compiled: Callable[[Arrays], Arrays] | None = None
+    watch: timing.Stopwatch | None = None
+    rejection: str | None = None
+    rounds: int = 0
+
+    @property
+    def microseconds(self) -> float:
+        return self.watch.median if self.watch and not self.rejection else math.inf
+
+
+def _candidates(question: Question, breadth: Breadth) -> list[_Candidate]:
+    """The default comes first. The vendor library always runs, so that tuning cannot lose to it."""
+    problem, chip = question.problem, question.chip
+    standings = {kernel: kernel.standing(problem, chip) for kernel in question.kernels}
+    default = question.kernels[0]
+    serious = [kernel for kernel in question.kernels if standings[kernel] != Standing.FALLBACK]
+    ours = [kernel for kernel in serious if not kernel.is_library]
+    found = []
+    for kernel in question.kernels:
+        configs = kernel.configs(problem, chip)
+        if kernel is default or kernel in ours[:1]:
+            count = len(configs) if breadth == "grid" else QUICK_CONFIGS
+        elif kernel not in serious or standings[kernel] == Standing.PORTABLE:
+            count = int(kernel in serious and breadth == "grid")  # A native kernel is ahead of it.
+        else:
+            count = len(configs) if breadth == "grid" and not kernel.is_library else 1
+        found += [_Candidate(kernel, config, index == 0) for index, config in enumerate(configs[:count])]
+    return found
+
+
+class Search:
+    """`run` does it all. To overlap several searches, call `compile_together` and then `race` each.
+
+    Args:
+        question: the problem, and the kernels that may run it on this process's device.
+        breadth: every legal config, or the cost model's best few.
+        link: gives turns on the device, and hears of each step.
+        banned: candidates not to try, by index, with the reason: they ended an earlier attempt.
+        deadline: by `time.monotonic`. After it, only the default and the library are still compiled.
+    """
+
+    def __init__(
+        self,
+        question: Question,
+        breadth: Breadth,
+        link: Link | None = None,
+        banned: Mapping[int, str] | None = None,
+        deadline: float = math.inf,
+    ) -> None:
+        self.question, self._breadth, self._link, self._deadline = question, breadth, link or Link(), deadline
+        self._candidates = _candidates(question, breadth)
+        self._is_cut_short = False
+        self._started = time.monotonic()
+        for index, reason in (banned or {}).items():
+            self._candidates[index].rejection = reason
+
+    def run(self, threads: int | None = None) -> Outcome:
+        compile_together([self], self._link, threads)
+        return self.race()
+
+    def compile_steps(self) -> list[Callable[[], None]]:
+        """Independent of each other, and free to run in any thread."""
+        indices = [index for index, entry in enumerate(self._candidates) if not self._needs_turn(entry)]
+        steps: list[tuple[Any, ...]] = [(self._warm_checker,), *((self._compile, index) for index in indices)]
+        return [functools.partial(self._in_context, *step) for step in steps]
+
+    def race(self) -> Outcome:
+        with self._link.turn():
+            return in_new_thread(self._in_context, self._race)
+
+    def _in_context(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """JAX's settings belong to a thread, and the one that traced the call may have had 64-bit types."""
+        problem = self.question.problem
+        specs = [*problem.inputs.values(), *problem.outputs.values()]
+        with (
+            jax.enable_x64(any(spec.dtype.itemsize >= 8 for spec in specs)),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            jax.default_device(self.question.device),
+            tuning_mode("off"),
+        ):
+            return step(*arguments)
+
+    def _autotunes(self, candidate: _Candidate) -> bool:
+        """XLA times its own choices of matmul on the GPU while it compiles."""
+        return candidate.kernel.is_library and self.question.chip.platform in ("cuda", "rocm")
+
+    def _needs_turn(self, candidate: _Candidate) -> bool:
+        return self._autotunes(candidate) and self._link.has_rivals
+
+    def _warm_checker(self) -> None:
+        problem = self.question.problem
+        self._link.note(("compiling", None))
+        with contextlib.suppress(Exception):  # The race meets the same fault, and reports it.
+            blank = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in problem.outputs.items()}
+            problem.error(problem.sample(jax.random.key(0)), blank)
+
+    def _compile(self, index: int) -> None:
+        candidate, problem, chip = self._candidates[index], self.question.problem, self.question.chip
+        if candidate.rejection:
+            return
+        if time.monotonic() > self._deadline and index > 0 and not candidate.kernel.is_library:
+            candidate.rejection, self._is_cut_short = "not tried: the time budget ran out", True
+            return
+        self._link.note(("compiling", index))
+        function = jax.jit(functools.partial(run_kernel, candidate.kernel, problem, candidate.config, chip))
+        options = None if self._autotunes(candidate) or chip.platform == "tpu" else timing.NO_AUTOTUNING
+        try:
+            candidate.compiled = function.lower(problem.inputs).compile(options)
+        except Exception as error:
+            candidate.rejection = f"did not compile: {first_line(error)}"
+
+    def _race(self) -> Outcome:
+        problem, chip = self.question.problem, self.question.chip
+        for index, candidate in enumerate(self._candidates):
+            if self._needs_turn(candidate):
+                self._compile(index)
+        self._link.note(("running", None))
+        copies = timing.copies_beyond_cache(problem.sample(jax.random.key(0)), chip)
+        clock = timing.clock_for(chip.platform)
+        for index in range(len(self._candidates)):
+            self._check(index, copies)
+        running = [index for index, candidate in enumerate(self._candidates) if not candidate.rejection]
+        for cut in CUTS:
+            for index in running:
+                self._time(index, clock)
+            best = min(candidate.microseconds for candidate in self._candidates)
+            running = [index for index in running if self._candidates[index].microseconds <= cut * best]
+            running.reverse()  # So that a drifting clock favours neither end of the list.
+        return self._outcome(clock)
+
+    def _check(self, index: int, copies: Sequence[Arrays]) -> None:
+        candidate = self._candidates[index]
+        if candidate.rejection or not candidate.compiled:
+            return
+        self._link.note(("running", index))
+        try:
+            outputs = jax.block_until_ready(candidate.compiled(copies[0]))
+            error = self.question.problem.error(copies[0], outputs)
+        except Exception as failure:
+            jax.device_put(np.zeros(1), self.question.device).block_until_ready()  # Raises if it is lost.
+            candidate.rejection = f"failed to run: {first_line(failure)}"
+            return
+        if math.isnan(error):
+            candidate.rejection = "gave NaN"
+        elif error > 1:
+            candidate.rejection = f"wrong: its error is {error:.3g} times the tolerance"
+        else:
+            candidate.watch = timing.Stopwatch(candidate.compiled, copies)
+
+    def _time(self, index: int, clock: timing.Clock) -> None:
+        candidate = self._candidates[index]
+        assert candidate.watch
+        self._link.note(("running", index))
+        # The first round only weeds out clear losers, which needs no rest between them.
+        (clock if candidate.rounds else dataclasses.replace(clock, rest_seconds=0)).burst(candidate.watch)
+        candidate.rounds += 1
+
+    def _winner(self, clock: timing.Clock) -> _Candidate | None:
+        """The incumbent, unless it is beaten by more than the clock can resolve."""
+        finalists = [candidate for candidate in self._candidates if candidate.rounds == len(CUTS)]
+        if not finalists:
+            return None
+        fastest, incumbent = min(finalists, key=lambda entry: entry.microseconds), self._candidates[0]
+        is_tie = incumbent.microseconds <= fastest.microseconds * (1 + clock.resolution)
+        return incumbent if is_tie else fastest
+
+    def _outcome(self, clock: timing.Clock) -> Outcome:
+        winner = self._winner(clock)
+        trials = [_trial(candidate, winner) for candidate in self._candidates]
+        trials.sort(key=lambda trial: (trial.verdict != "won", trial.microseconds or math.inf))
+        for candidate in self._candidates:
+            candidate.watch = candidate.compiled = None  # They hold the inputs' memory.
+        return Outcome.of(
+            self.question,
+            status="tuned" if winner else "failed",
+            search="quick" if self._is_cut_short else self._breadth,
+            trials=tuple(trials),
+            seconds=time.monotonic() - self._started,
+        )
+
+
+def compile_together(searches: Sequence[Search], link: Link, threads: int | None = None) -> None:
+    # Compiling loads the CPU and now and then the GPU, so no other thread of this process may be timing.
+    quiet = contextlib.nullcontext() if link.has_rivals else link.turn()
+    with quiet, concurrent.futures.ThreadPoolExecutor(threads or usable_cores()) as executor:
+        try:
+            for future in [executor.submit(step) for search in searches for step in search.compile_steps()]:
+                future.result()
+        finally:
+            executor.shutdown(cancel_futures=True)
+
+
+def in_new_thread[T](function: Callable[..., T], *arguments: Any) -> T:
+    """Steps out of the caller's trace and mesh, inside which nothing can be run."""
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        return executor.submit(function, *arguments).result()
+
+
+def _trial(candidate: _Candidate, winner: _Candidate | None) -> Trial:
+    if candidate.rejection or not winner:
+        verdict = candidate.rejection or "not timed"
+    elif candidate is winner:
+        verdict = "won"
+    elif candidate.microseconds <= winner.microseconds:
+        verdict = "tied, so the incumbent stays"
+    else:
+        verdict = f"{candidate.microseconds / winner.microseconds - 1:.1%} slower"
+        verdict += "" if candidate.rounds == len(CUTS) else f", dropped after round {candidate.rounds}"
+    return Trial(
+        kernel=kernel_name(candidate.kernel),
+        version=candidate.kernel.version,
+        config=knobs(candidate.config),
+        is_default=candidate.is_default,
+        is_library=candidate.kernel.is_library,
+        microseconds=None if candidate.rejection else round(candidate.microseconds, 2),
+        verdict=verdict,
+    )

@@ -1,0 +1,102 @@
+"""Tunes a workload in worker processes, so that a crash or a hang costs one candidate."""
+
+import dataclasses
+import functools
+import math
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from pallas_kernels.tuner import store
+from pallas_kernels.tuner.lookup import Question
+from pallas_kernels.tuner.outcome import Outcome
+from pallas_kernels.tuner.pool import Finished, Link, Pool, usable_cores
+from pallas_kernels.tuner.program import costliest_first, questions, recall
+from pallas_kernels.tuner.search import Breadth, Search
+from pallas_kernels.workloads.calls import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A problem may hold traced functions, which cannot be sent. So a worker finds it again in its call."""
+
+    call: Call
+    name: str
+    search: Breadth
+    implementation: str | None
+    threads: int
+    banned: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    deadline: float = math.inf
+
+
+def questions_of(call: Call, implementation: str | None) -> list[Question]:
+    return questions(call.ours(implementation), call.abstract_inputs())
+
+
+def run_job(job: Job, link: Link) -> Outcome:
+    question = next(each for each in questions_of(job.call, job.implementation) if each.name == job.name)
+    if time.monotonic() >= job.deadline:
+        return Outcome.of(question, status="skipped")
+    return Search(question, job.search, link, job.banned, job.deadline).run(job.threads)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep:
+    calls: Sequence[Call]
+    results: store.Store
+    search: Breadth = "grid"
+    implementation: str | None = None
+    force: bool = False
+    budget_seconds: float = math.inf
+    shard: tuple[int, int] = (0, 1)
+    """This machine's index, and the number of machines."""
+    workers: int = 1
+    devices: Sequence[str | None] = (None,)
+    timeout: float = 30.0
+
+    @functools.cached_property
+    def _found(self) -> list[tuple[Question, Call]]:
+        return [(each, call) for call in self.calls for each in questions_of(call, self.implementation)]
+
+    @functools.cached_property
+    def questions(self) -> list[Question]:
+        """This machine's share. It goes by name, so that it does not depend on what a machine has stored."""
+        index, count = self.shard
+        everything = costliest_first(question for question, _ in self._found)
+        return [each for each in everything if zlib.crc32(each.name.encode()) % count == index]
+
+    def run(self) -> Iterator[Outcome]:
+        """Each outcome as it comes, already saved."""
+        deadline = time.monotonic() + self.budget_seconds
+        pool: Pool[Job] = Pool(run_job, workers=self.workers, timeout=self.timeout, devices=self.devices)
+        calls = {question.name: call for question, call in self._found}
+        by_name = {question.name: question for question in self.questions}
+        threads = max(2, usable_cores() // max(1, min(self.workers, len(by_name))))
+        for name, question in by_name.items():
+            if not self.force and (known := recall(question, self.search, self.results)):
+                yield known
+            else:
+                job = Job(calls[name], name, self.search, self.implementation, threads, deadline=deadline)
+                pool.jobs.append(job)
+        for finished in pool.run():
+            question = by_name[finished.job.name]
+            if finished.failure is None:
+                if finished.value.winner:
+                    self.results.save([finished.value.result()])
+                yield finished.value
+            elif again := _next_attempt(finished):
+                pool.jobs.appendleft(again)
+            else:
+                yield Outcome.of(question, status="failed", reason=finished.failure)
+
+
+def _next_attempt(finished: Finished[Job]) -> Job | None:
+    """The job without the candidate that ended it."""
+    job, (activity, index) = finished.job, finished.step or (None, None)
+    if activity == "compiling" and job.threads > 1:
+        return dataclasses.replace(job, threads=1)  # Several were being compiled. One at a time shows which.
+    if index is None or index in job.banned:
+        return None
+    return dataclasses.replace(
+        job, banned={**job.banned, index: f"lost while {activity}: {finished.failure}"}
+    )

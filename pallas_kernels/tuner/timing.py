@@ -1,0 +1,133 @@
+"""Times compiled functions: by the GPU's own record of its kernels on NVIDIA, by the wall clock elsewhere."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.dispatch.notices import warn_once
+from pallas_kernels.hardware.chip import Chip
+
+MOST_COPIES = 32
+BURST_MICROSECONDS = 10_000
+"""A burst this short ends before a GPU's power limit lowers its clock."""
+MOST_CALLS = 10
+
+NO_AUTOTUNING = {"xla_gpu_autotune_level": 0}
+"""Compiler options that keep XLA off the GPU while it compiles, where others may be timing."""
+
+
+class Stopwatch:
+    """One compiled function, its arguments, and the times taken so far."""
+
+    def __init__(self, function: Callable[[Any], Any], copies: Sequence[Any]) -> None:
+        self.microseconds: list[float] = []
+        self.by_kernel: dict[str, list[float]] = collections.defaultdict(list)
+        self._function = function
+        self._copies = itertools.cycle(copies)
+        self._latest: Any = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.microseconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        low, high = np.percentile(self.microseconds, [25, 75])
+        return float(high - low) / self.median
+
+    def __call__(self) -> "Stopwatch":
+        """Starts one call. Only the latest result is kept, so a burst needs the memory of two."""
+        self._latest = self._function(next(self._copies))
+        return self
+
+    def block_until_ready(self) -> None:
+        jax.block_until_ready(self._latest)
+        self._latest = None
+
+    # With these it is a `jax.stages.Wrapped`, which the profiler calls as it is instead of tracing it.
+    trace = lower = __call__
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    name: str
+    resolution: float
+    """Times closer than this share are a tie."""
+    record: Callable[[Stopwatch, int], None]
+    """Adds the times of so many calls."""
+    rest_seconds: float = 0.0
+    """Before a burst, so that one contender does not run on the heat of the last."""
+
+    def burst(self, watch: Stopwatch) -> None:
+        """A few calls in a row: more of a short function than of a long one."""
+        calls = math.ceil(BURST_MICROSECONDS / watch.median) if watch.microseconds else 2
+        time.sleep(self.rest_seconds)
+        self.record(watch, min(max(calls, 2), MOST_CALLS))
+
+
+def _record_kernels(watch: Stopwatch, calls: int) -> None:
+    from jax.experimental.mosaic.gpu import profiler
+
+    # Detaching CUPTI after every burst would take longer than the burst.
+    measure = profiler.Cupti(finalize=False).measure(watch, aggregate=False, iterations=calls)
+    launches = measure()[1]
+    if launches is None:
+        raise RuntimeError("CUPTI saw no kernel")
+    for call in launches if calls > 1 else [launches]:
+        totals: dict[str, float] = collections.defaultdict(float)
+        for name, milliseconds in call:
+            totals[name] += milliseconds * 1e3
+        for name, microseconds in totals.items():
+            watch.by_kernel[name].append(microseconds)
+        watch.microseconds.append(sum(totals.values()))
+
+
+def _record_each_call(watch: Stopwatch, calls: int) -> None:
+    for _ in range(calls):
+        record_back_to_back(watch, 1)
+
+
+def _record_queued_calls(watch: Stopwatch, calls: int) -> None:
+    """An accelerator works while the host launches the next call, so a queue hides the launches."""
+    for _ in range(2):
+        record_back_to_back(watch, calls)
+
+
+def record_back_to_back(watch: Stopwatch, calls: int) -> None:
+    """Adds one time: the wall clock's mean over `calls` calls with no pause between them."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        watch()
+    watch.block_until_ready()
+    watch.microseconds.append((time.perf_counter() - start) * 1e6 / calls)
+
+
+@functools.cache
+def clock_for(platform: str) -> Clock:
+    if platform == "cpu":
+        return Clock("wall clock", 0.03, _record_each_call)
+    if platform == "cuda":
+        try:
+            _record_kernels(Stopwatch(jax.jit(jax.lax.neg), [jax.device_put(np.ones(8, np.float32))]), 2)
+            return Clock("CUPTI", 0.01, _record_kernels, rest_seconds=0.01)
+        except (RuntimeError, ImportError) as error:  # CUPTI takes one client, and a profiler may be it.
+            warn_once(f"Timing by the wall clock, which blurs short kernels, as CUPTI failed: {error}")
+    return Clock("wall clock", 0.03, _record_queued_calls)
+
+
+def copies_beyond_cache(arguments: Any, chip: Chip) -> list[Any]:
+    """Enough copies of `arguments` that, used in turn, each is read from memory and not from the cache."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
+    wanted = 1 if chip.platform == "cpu" else math.ceil(2 * chip.cache_bytes / max(size, 1))
+    extra = [jax.device_put(arguments, may_alias=False) for _ in range(min(wanted, MOST_COPIES) - 1)]
+    return [arguments, *extra]

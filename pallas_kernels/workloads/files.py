@@ -1,0 +1,103 @@
+"""Workload files: a list of calls, or a model and the token counts that it is run at."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pallas_kernels.workloads import reading
+from pallas_kernels.workloads.calls import Attention, Call, Matmul
+from pallas_kernels.workloads.models import Model
+
+USAGE_DEFAULTS: dict[str, Any] = {"tokens": [8192], "decode": [32], "context": 8192, "training": False}
+"""How a model is run, where neither the file nor a flag says."""
+
+
+@contextlib.contextmanager
+def _blaming(place: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _config_path(path: Path) -> Path:
+    return path / "config.json" if path.is_dir() else path
+
+
+def read_model(path: Path) -> Model:
+    """From a `config.json`, the folder that holds one, or a workload file with a model."""
+    path = _config_path(path)
+    with _blaming(path):
+        document = reading.read_object(path)
+        return (
+            _model(document["model"], path)
+            if _is_workload(document) and "model" in document
+            else Model.from_config(document)
+        )
+
+
+def _is_workload(document: Mapping[str, Any]) -> bool:
+    return "model_type" not in document and ("calls" in document or "model" in document)
+
+
+def _model(entry: Any, path: Path) -> Model:
+    if isinstance(entry, str):
+        other = _config_path(path.parent / entry)
+        with _blaming(other):
+            return Model.from_config(reading.read_object(other))
+    if not isinstance(entry, dict):
+        raise ValueError(f'"model" must be a config or the path of one, got {entry!r:.40}.')
+    return Model.from_config(entry)
+
+
+def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Call]:
+    """The calls of a workload file or a `config.json`. `overrides` replace the file's settings."""
+    path = _config_path(path)
+    with _blaming(path):
+        document = reading.read_object(path)
+        if not _is_workload(document):
+            document = {"model": document}
+        reading.check_names(document, ["about", "model", "calls", "dtype", *USAGE_DEFAULTS], "a workload")
+        settings = {name: value for name, value in {**document, **overrides}.items() if value is not None}
+        calls = _model_calls(_model(settings["model"], path), settings) if "model" in settings else []
+        if "model" not in settings and (unused := sorted(settings.keys() & {"dtype", *USAGE_DEFAULTS})):
+            raise ValueError(f"{', '.join(unused)} only apply to a model, and it has none.")
+        if not isinstance(entries := settings.get("calls", []), list):
+            raise ValueError(f'"calls" must be a list, got {entries!r:.40}.')
+        for number, entry in enumerate(entries, start=1):
+            with _blaming(f"call {number}"):
+                calls.append(reading.call_from_entry(entry))
+        if not calls:
+            raise ValueError("it holds no calls.")
+        return list(dict.fromkeys(calls))
+
+
+def _model_calls(model: Model, settings: Mapping[str, Any]) -> list[Call]:
+    usage = USAGE_DEFAULTS | dict(settings)
+    if "dtype" in usage:
+        model = dataclasses.replace(
+            model, dtype=reading.dtype_name(usage["dtype"], allowed=reading.WIDE_DTYPES)
+        )
+    training, context = reading.flag(usage["training"], "training"), reading.size(usage["context"], "context")
+    calls = []
+    for tokens in filter(None, reading.sizes(usage["tokens"], "tokens", least=0)):
+        calls += model.step(tokens, training)
+    for batch in filter(None, reading.sizes(usage["decode"], "decode", least=0)):
+        calls += model.decoding_step(batch, context)
+    return calls
+
+
+def built_in(platform: str) -> list[Call]:
+    """A small workload that takes about a minute on the platform."""
+    if platform == "cpu":
+        small = Attention(batch=1, queries=1024, keys=1024, heads=4, kv_heads=4, dim=64, causal=True)
+        return [dataclasses.replace(small, dtype="float32", backward=True)]
+    return [
+        Attention(
+            batch=4, queries=4096, keys=4096, heads=16, kv_heads=16, dim=128, causal=True, backward=True
+        ),
+        Matmul(m=4096, n=4096, k=4096),
+        Matmul(m=16384, n=4096, k=1024, bias=True, activation="gelu"),
+    ]

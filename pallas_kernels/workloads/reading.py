@@ -1,0 +1,160 @@
+"""Reads the files and flags that users write, and names the cause when it cannot."""
+
+import dataclasses
+import difflib
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from pallas_kernels.workloads.calls import Attention, Call, Matmul
+
+MOST_FILE_BYTES = 16 << 20
+MOST_SIZE = 2**31 - 1
+OPERATIONS: dict[str, type[Call]] = {"attention": Attention, "matmul": Matmul}
+
+_DTYPES = {
+    "bfloat16": ("bf16",),
+    "float16": ("f16", "fp16", "half"),
+    "float32": ("f32", "fp32", "float"),
+    "float8_e4m3fn": ("fp8", "f8", "e4m3", "float8_e4m3"),
+    "float8_e5m2": ("e5m2",),
+    "int8": ("i8",),
+    "int4": ("i4",),
+    "float4_e2m1fn": ("fp4", "e2m1"),
+}
+WIDE_DTYPES = tuple(_DTYPES)[:3]
+QUANTIZED_DTYPES = tuple(_DTYPES)[3:]
+
+
+def dtype_name(text: Any, name: str = "dtype", allowed: Collection[str] = tuple(_DTYPES)) -> str:
+    """Takes "BF16", "torch.bfloat16" and the like."""
+    spelled = re.sub(r"^(torch|jnp|np|jax\.numpy|numpy)\.", "", str(text).strip().lower())
+    for dtype in allowed:
+        if spelled in (dtype, *_DTYPES[dtype]):
+            return dtype
+    raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {text!r}.")
+
+
+def size(value: Any, name: str, least: int = 1) -> int:
+    """A whole number, also if it was saved as 4096.0 or "4096"."""
+    number = _number(value)
+    if not (least <= number <= MOST_SIZE and number == int(number)):
+        raise ValueError(f"{name} must be a whole number from {least} to {MOST_SIZE}, got {value!r:.40}.")
+    return int(number)
+
+
+def sizes(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
+    """A list of them, or one."""
+    values = value.split("+") if isinstance(value, str) else value
+    return tuple(
+        size(each, name, least) for each in (values if isinstance(values, list | tuple) else [value])
+    )
+
+
+def positive(value: Any, name: str) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError(f"{name} must be a number above 0, got {value!r:.40}.")
+    return _number(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    spelled = str(value).strip().lower()
+    if spelled not in ("true", "false", "1", "0"):
+        raise ValueError(f"{name} must be true or false, got {value!r:.40}.")
+    return spelled in ("true", "1")
+
+
+def _number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def check_names(entry: Mapping[str, Any], known: Collection[str], what: str) -> None:
+    for name in entry:
+        if name not in known:
+            close = difflib.get_close_matches(name.lower(), list(known), n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            raise ValueError(f"{what} has no option {name!r}. {hint}")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON object, in any of the encodings and line endings that editors save."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}.") from None
+    if len(content) > MOST_FILE_BYTES:
+        raise ValueError(f"it is over {MOST_FILE_BYTES >> 20} MB, so it is no config or workload.")
+    if not content.strip():
+        raise ValueError("it is empty.")
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise ValueError(f"it is not valid JSON at {place}: {error.msg}.") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply.") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"it must hold a JSON object, not {document!r:.40}.")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in entry and entry[name] != value:
+            raise ValueError(f"it gives {name!r} twice, as {entry[name]!r:.40} and {value!r:.40}.")
+        entry[name] = value
+    return entry
+
+
+def call_from_entry(entry: Any) -> Call:
+    """From an object such as {"op": "matmul", "m": 64, "n": 64, "k": 64}."""
+    kind = OPERATIONS.get(str(entry.get("op")).strip().lower()) if isinstance(entry, dict) else None
+    if kind is None:
+        raise ValueError(
+            f'a call must be an object whose "op" is "attention" or "matmul", got {entry!r:.60}.'
+        )
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    check_names(entry, ["op", *fields], kind.op)
+    given = {name: value for name, value in entry.items() if name != "op" and value is not None}
+    if kind is Attention:
+        implied = {"batch": 1, "keys": given.get("queries"), "kv_heads": given.get("heads")}
+        given = {name: value for name, value in implied.items() if value is not None} | given
+    missing = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
+    if missing := [name for name in missing if name not in given]:
+        raise ValueError(f"{kind.op} needs {', '.join(missing)}.")
+    return kind(**{name: _option(fields[name], value) for name, value in given.items()})
+
+
+def call_from_flag(op: str, text: str) -> Call:
+    """From "m=64,n=64,k=64,bias", or for a matmul also from "64x64x64,bias"."""
+    entry: dict[str, Any] = {"op": op}
+    for part in filter(None, re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text))):
+        if op == "matmul" and re.fullmatch(r"\d+x\d+x\d+", part.lower()):
+            entry |= zip("mnk", part.lower().split("x"), strict=True)
+        else:
+            name, equals, value = part.partition("=")
+            entry[name.replace("-", "_")] = value if equals else True
+    return call_from_entry(entry)
+
+
+def _option(field: dataclasses.Field, value: Any) -> Any:
+    name = field.name
+    if name.endswith("dtype"):
+        return dtype_name(value, name, WIDE_DTYPES if name == "dtype" else QUANTIZED_DTYPES)
+    if name == "activation":
+        return str(value).strip().lower()
+    if name == "documents":
+        return tuple(sorted(sizes(value, name, least=0)))
+    if name == "soft_cap":
+        return positive(value, name)
+    return flag(value, name) if field.type is bool else size(value, name)
