@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import flags
+from absl import flags, logging
 from jax import lax
 
 from pallas_kernels.bench.truth import plain_matmul
@@ -150,6 +150,7 @@ def _import_tokamax() -> Any:
         vars(tools)["get_kernel_stats_tool"] = None
     tokamax = importlib.import_module("tokamax")
     flags.FLAGS.mark_as_parsed()  # Or it parses our command line as its own.
+    logging.get_absl_logger().addFilter(lambda record: "Autotuning cache miss" not in record.getMessage())
     return tokamax
 
 
