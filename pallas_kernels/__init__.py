@@ -1,6 +1,7 @@
 """Self-tuning matmul and flash attention kernels for JAX, written in Pallas."""
 
 from pallas_kernels.attention.api import flash_attention
+from pallas_kernels.attention.ring.api import ring_attention, zigzag
 from pallas_kernels.dispatch.checkpoint import checkpoint_policy
 from pallas_kernels.dispatch.explain import explain
 from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
@@ -22,6 +23,8 @@ __all__ = [
     "matmul",
     "quantize",
     "ragged_dot",
+    "ring_attention",
     "tune",
     "tuning_mode",
+    "zigzag",
 ]

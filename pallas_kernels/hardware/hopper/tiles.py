@@ -48,7 +48,9 @@ def allocate_ring(
 ) -> Ring:
     """A ring of matrices, each of which arrives together with `other_copies` more copies."""
     copies = chunk_count(columns, dtype) + other_copies
-    return Ring.allocate(allocate(stages, rows, columns, dtype), stages=stages, copies=copies, consumers=consumers)
+    return Ring.allocate(
+        allocate(stages, rows, columns, dtype), stages=stages, copies=copies, consumers=consumers
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +115,9 @@ class Tile:
         if not interpreter.is_active():
             plgpu.commit_smem_to_gmem_group()
 
-    def write_through(self, value: jax.Array, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
+    def write_through(
+        self, value: jax.Array, target: Ref, index: tuple[Index, ...], *, rows_axis: int
+    ) -> None:
         """Stores registers to global memory by way of this tile, in as many rounds as its width needs."""
         for first in range(0, value.shape[1], self.columns):
             part = value[:, first : first + self.columns]
