@@ -22,6 +22,8 @@ class Call:
     recorder: Recorder | None = None
     mapped_axes: int = 0
     """Every operand has this many leading axes, each of the mapped size, or of size 1 if it is shared."""
+    contracted_over: tuple[str, ...] = ()
+    """The mesh axes that split a label which no output has."""
 
     def __repr__(self) -> str:
         return f"{self.problem.operation}.{self.problem.pass_name}"

@@ -90,9 +90,8 @@ def choose(
     choice = Choice(problem, chip, kernel, configs[0], source, refusals, implementation, knobs)
 
     if mode is not None and chip.kind and not chip.interpreted and not (knobs and len(configs) == 1):
-        kernels = [kernel] if knobs else [each.kernel for each in able]
-        tuned = lookup.tuned(problem, chip, kernels, mode, implementation)
-        if tuned is not None and agrees(tuned.config, knobs):
+        tuned = lookup.tuned(problem, chip, [each.kernel for each in able], mode, implementation)
+        if tuned is not None and (not knobs or (tuned.kernel is kernel and agrees(tuned.config, knobs))):
             source = f"config and {tuned.source}" if knobs else tuned.source
             choice = dataclasses.replace(choice, kernel=tuned.kernel, config=tuned.config, source=source)
     if refusals:

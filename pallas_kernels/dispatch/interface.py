@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -67,6 +67,16 @@ class Problem(abc.ABC):
     def broadcasts(self, name: str) -> bool:
         """Whether kernels take this input with size 1 along a labelled axis on which others are longer."""
         return False
+
+    def around_sum(
+        self, inputs: Arrays, run: Callable[[Self, Arrays], Arrays], add_up: Callable[[jax.Array], jax.Array]
+    ) -> Arrays:
+        """The outputs, from one device's part of a label that no output has, such as a contraction.
+
+        `run` computes a problem and `add_up` sums over the devices. A problem that goes on to do something
+        with the sum overrides this, to put that after it.
+        """
+        return {name: add_up(x) for name, x in run(self, inputs).items()}
 
     @property
     @abc.abstractmethod

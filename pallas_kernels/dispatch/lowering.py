@@ -94,7 +94,11 @@ def _on_one_device(call: Call, chip: Chip, *operands: jax.Array) -> list[jax.Arr
         with jax.named_scope(f"{choice.kernel.implementation}_{problem.operation}_{problem.pass_name}"):
             return run_kernel(choice.kernel, problem, choice.config, choice.chip, inputs)
 
-    outputs = run_mapped(run, call.problem, call.name_inputs(operands), call.mapped_shape(operands))
+    def run_and_sum(problem: Problem, inputs: Arrays) -> Arrays:
+        return problem.around_sum(inputs, run, lambda x: jax.lax.psum(x, call.contracted_over))
+
+    inputs, mapped_shape = call.name_inputs(operands), call.mapped_shape(operands)
+    outputs = run_mapped(run_and_sum if call.contracted_over else run, call.problem, inputs, mapped_shape)
     return [outputs[name] for name in call.problem.outputs]
 
 

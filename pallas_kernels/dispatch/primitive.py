@@ -43,12 +43,13 @@ def launch(
     """
     check_implementation(implementation)
     call = Call(problem, implementation, knobs_for(problem, config), mode.current(), current_recorder.value)
+    mode.announce(problem, implementation)
     operands = sharding.vary_together([inputs[name] for name in call.input_names])
     return dict(zip(problem.outputs, _bind(call, *operands), strict=True))
 
 
-def _bind(call: Call, *operands: Any) -> Sequence[jax.Array]:
-    return kernel_p.bind(*operands, call=call.on(operands))
+def _bind(call: Call, *operands: Any, **changes: Any) -> Sequence[jax.Array]:
+    return kernel_p.bind(*operands, call=dataclasses.replace(call, **changes).on(operands))
 
 
 def _output_types(*types: Any, call: Call) -> list[jax.core.ShapedArray]:
@@ -67,7 +68,7 @@ def _map(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Cal
         jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    outputs = _bind(dataclasses.replace(call, mapped_axes=call.mapped_axes + 1), *leading)
+    outputs = _bind(call, *leading, mapped_axes=call.mapped_axes + 1)
     return outputs, [0] * len(outputs)
 
 

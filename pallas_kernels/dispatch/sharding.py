@@ -4,6 +4,7 @@ A *split* says which mesh axes divide each label. Whatever sharding the operands
 gets a whole problem of its own, and the outputs that are sums are added up over the devices.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,17 +30,19 @@ class Split:
         arrays = {**self._inputs, **self._outputs}
         sizes = label_sizes(call, arrays)
 
-        def priority(claim: tuple[str, str, Any]) -> tuple[bool, bool, int]:
-            name, label, _ = claim
-            needs_sum = any(label not in call.axes(output) for output in self._outputs)
-            return name in self._outputs, needs_sum, -math.prod(arrays[name].shape)
-
         claims = [
             (name, label, entry)
             for name, spec in wishes.items()
             for label, entry in zip(call.axes(name), spec, strict=False)
             if label is not None and entry is not None
         ]
+
+        def priority(claim: tuple[str, str, Any]) -> tuple[int, bool, bool, int]:
+            """What most arrays have already, then what needs no sum, then what keeps a large one in place."""
+            name, label, _ = claim
+            votes = sum(other[1:] == claim[1:] for other in claims)
+            return -votes, name in self._outputs, self._is_contracted(label), -math.prod(arrays[name].shape)
+
         for _, label, entry in sorted(claims, key=priority):
             if not self._mesh_axes.get(label):
                 self._mesh_axes[label] = self._usable(entry, sizes[label])
@@ -48,7 +51,9 @@ class Split:
         self.out_specs = tuple(self._spec(name, x.shape) for name, x in self._outputs.items())
 
     def per_device(self, run: Run) -> Run:
-        """`run` on one device's operands, followed by the sums."""
+        """`run` on one device's operands, followed by the sums. It sums a contraction by itself."""
+        if self._contracted_over:
+            run = functools.partial(run, contracted_over=self._contracted_over)
 
         def run_share(*operands: jax.Array) -> tuple[jax.Array, ...]:
             outputs = run(*map(self._take_share, self._inputs, operands))
@@ -62,6 +67,14 @@ class Split:
     @property
     def _in_use(self) -> list[str]:
         return [axis for axes in self._mesh_axes.values() for axis in axes]
+
+    @property
+    def _contracted_over(self) -> tuple[str, ...]:
+        cuts = (axes for label, axes in self._mesh_axes.items() if self._is_contracted(label))
+        return tuple(axis for axes in cuts for axis in axes)
+
+    def _is_contracted(self, label: str | None) -> bool:
+        return all(label not in self._call.axes(name) for name in self._outputs)
 
     def _parts(self, axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
@@ -98,7 +111,7 @@ class Split:
         for axis, index in self._short_axes(name, whole):
             zeros = jnp.zeros((*x.shape[:axis], whole[axis], *x.shape[axis + 1 :]), x.dtype)
             x = jax.lax.dynamic_update_slice_in_dim(zeros, x, index, axis)
-        summed = tuple(axis for axis in self._in_use if axis not in _flat(spec))
+        summed = tuple(axis for axis in self._in_use if axis not in (*_flat(spec), *self._contracted_over))
         return jax.lax.psum(x, summed) if summed else x
 
 

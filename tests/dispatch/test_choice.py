@@ -110,18 +110,19 @@ def test_a_retired_knob_is_ignored_with_a_warning(caplog):
     assert "['swizzle'] is ignored" in caplog.text
 
 
-def test_the_tuner_comes_after_the_config_and_before_the_cost_model(monkeypatch):
-    def tuned(problem, chip, kernels, *_):
-        return lookup.Tuned(kernels[-1], Blocks(64, 2), "the store")
-
-    monkeypatch.setattr(lookup, "tuned", tuned)
-    for knobs, expected in [
-        ({}, (PLAIN, Blocks(64, 2), "the store")),
-        ({"block": 64}, (NATIVE, Blocks(64, 2), "config and the store")),
-        ({"block": 128}, (NATIVE, Blocks(128, 2), "config")),
-    ]:
-        choice = chosen(chip="H100", config={"forward": knobs})
-        assert (choice.kernel, choice.config, choice.source) == expected
+@pytest.mark.parametrize(
+    ("winner", "knobs", "expected"),
+    [
+        (PLAIN, {}, (PLAIN, Blocks(64, 2), "the store")),
+        (PLAIN, {"block": 64}, (NATIVE, Blocks(64, 4), "config")),
+        (NATIVE, {"block": 64}, (NATIVE, Blocks(64, 2), "config and the store")),
+        (NATIVE, {"stages": 4}, (NATIVE, Blocks(64, 4), "config")),
+    ],
+)
+def test_the_tuner_comes_after_the_config_and_before_the_cost_model(monkeypatch, winner, knobs, expected):
+    monkeypatch.setattr(lookup, "tuned", lambda *_: lookup.Tuned(winner, Blocks(64, 2), "the store"))
+    choice = chosen(chip="H100", config={"forward": knobs})
+    assert (choice.kernel, choice.config, choice.source) == expected
 
 
 @pytest.mark.quick
