@@ -1,6 +1,7 @@
 """The blocks that each tile visits: the partial ones first, then the full ones, and never an empty one."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,6 +65,13 @@ def make_plan(problem: AttentionProblem, inputs: Arrays, blocking: Blocking, *, 
     )
     columns = [column.astype(np.int32) for column in numbers.broadcast_arrays(*visits)]
     return Plan(numbers.stack(columns, axis=-1), order)
+
+
+def most_partial_blocks(problem: AttentionProblem, blocking: Blocking) -> float:
+    """The most that any tile can have, so that a kernel can leave out loops that never run."""
+    if not visibility.is_static(problem):
+        return math.inf
+    return Visits(*make_plan(problem, {}, blocking).visits.T).partial.max()
 
 
 def classify(

@@ -10,7 +10,8 @@ from pallas_kernels.dispatch.interface import Kernel
 
 KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
-        # "pallas_kernels.attention.<module>:<a Kernel instance>",
+        "pallas_kernels.attention.hopper.kernel:FORWARD",
+        "pallas_kernels.attention.hopper.kernel:BACKWARD",
         "pallas_kernels.attention.xla.kernel:KERNEL",
     ),
     "matmul": ("pallas_kernels.matmul.xla:KERNEL",),

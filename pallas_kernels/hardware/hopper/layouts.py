@@ -33,6 +33,14 @@ def iota(shape: tuple[int, int], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 
+def count_from(first: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
+    """`first + iota`, built so that the compiler keeps no register per column alive across a loop."""
+    if axis == 0:
+        return first + iota(shape, 0)
+    strip = first + iota((shape[0], 8), 1)
+    return jnp.concatenate([strip + column for column in range(0, shape[1], 8)], axis=1)
+
+
 def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     """Repeats a vector that runs along `axis` over a matrix. It costs no instruction."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), MATRIX)

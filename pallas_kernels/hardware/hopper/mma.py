@@ -101,9 +101,8 @@ def drain(pending: int = 0) -> None:
 
 
 def _start_in_interpreter(a: Tile | jax.Array, b: Tile, total: Accumulator | None) -> Accumulator:
-    """Ordinary reads, which the race detector follows. The fence files them with TMA's, like wgmma's."""
+    """Ordinary reads, because the race detector does not follow those of `plgpu.wgmma`."""
     left, right = a.read() if isinstance(a, Tile) else a, b.read()
-    plgpu.commit_smem()
     product = jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
     return Accumulator(product if total is None else total + product)
 
@@ -166,8 +165,8 @@ def _instructions(a: Tile | jax.Array, b: Tile, *, accumulates: bool) -> str:
                 lines.append(describe("a", b_operand + 1, a, band * WARPGROUP_ROWS, depth))
             left = "a" if isinstance(a, Tile) else listed(b_operand + 1 + 4 * ((band * k + depth) // step), 4)
             lines.append(
-                f"wgmma.mma_async.sync.aligned.m64n{n}k{step}.f32.{types} {listed(band * per_band, per_band)},"
-                f" {left}, b, {accumulates or depth > 0:d}, 1, 1{flags};"
+                f"wgmma.mma_async.sync.aligned.m64n{n}k{step}.f32.{types}"
+                f" {listed(band * per_band, per_band)}, {left}, b, {accumulates or depth > 0:d}, 1, 1{flags};"
             )
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 

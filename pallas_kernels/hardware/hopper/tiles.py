@@ -150,6 +150,7 @@ class Tile:
             stored = chunks[...].transpose(1, 0, 2).reshape(self.rows, -1)
             first = self.first_column % chunk_width(self.dtype)
             stored = jax.lax.dynamic_slice_in_dim(stored, first, self.columns, axis=1)
+            plgpu.commit_smem()  # lets TMA refill the tile once it is released, as the hardware does
             return stored.T if self.transposed else stored
 
         # ldmatrix transposes 16-bit elements only. Wider ones are fetched one by one.
@@ -216,7 +217,9 @@ def add_in_place(target: Ref, value: jax.Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layouts.MATRIX))
     def add(_: Any, ref: Any, matrix: mgpu.FragmentedArray) -> None:
         whole = mgpu.memref_unsqueeze(mgpu.memref_unsqueeze(ref, 0), 0)
-        transfers = matrix.transfer_tiled(whole, _UNSWIZZLED, matrix.layout, matrix.shape, optimized=False)
+        transfers = matrix.transfer_tiled(
+            whole, _UNSWIZZLED, mgpu.WGMMA_LAYOUT, matrix.shape, optimized=False
+        )
         for register_of, *_, pointer in transfers:
             pair = [vector.extract(register_of(matrix.registers), [], [i]) for i in range(2)]
             mgpu.utils.inline_ptx("red.relaxed.gpu.global.add.v2.f32 [$0], {$1, $2};", pointer, *pair)

@@ -1,0 +1,1 @@
+"""Attention on H100 and H200, in Mosaic GPU."""

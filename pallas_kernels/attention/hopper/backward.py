@@ -1,0 +1,153 @@
+"""The backward pass: one to three sweeps, and the plain JAX before and after them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention import scores
+from pallas_kernels.attention.hopper import schedule, sequences, sides
+from pallas_kernels.attention.hopper import sweep as kernel
+from pallas_kernels.attention.hopper.schedule import Schedule
+from pallas_kernels.attention.hopper.sweep import TILE, Sweep
+from pallas_kernels.attention.plan import Plan, make_plan
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import tiles
+from pallas_kernels.hardware.hopper.launch import launch
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardConfig:
+    sweeps: int
+    """1 makes all gradients at once. 2 makes the queries' apart, with no atomics, so its bits repeat.
+    3 also parts keys from values, which wide heads need: both would not fit in the registers."""
+    block_q: int
+    """The queries that stream past a tile of keys."""
+    block_k: int
+    """The keys that stream past a tile of queries. With one sweep it is the tile of keys itself."""
+    stages: int
+    heads_at_once: int
+    group_splits: int
+    """The tiles that share out a key head's query heads, where there would be too few to fill the chip."""
+
+
+def sweeps(problem: AttentionProblem, config: BackwardConfig) -> list[Sweep]:
+    bias = ("bias",) if "bias" in problem.side_gradients else ()
+    by_keys = {
+        1: [("query", "value", "key", *bias)],
+        2: [("value", "key", *bias)],
+        3: [("value",), ("key", *bias)],
+    }[config.sweeps]
+    heads = problem.group // config.group_splits
+    found = [Sweep("keys", makes, config.block_q, config.stages, heads) for makes in by_keys]
+    return (
+        found if config.sweeps == 1 else [*found, Sweep("queries", ("query",), config.block_k, config.stages)]
+    )
+
+
+def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
+    rows = scores.backward_rows(problem, inputs)
+    raw: dict[str, jax.Array] = {}
+    for sweep in sweeps(problem, config):
+        raw |= _run(problem, sweep, config.heads_at_once, chip, inputs, rows)
+
+    d_query = raw["d_query"][:, : problem.queries, :, : problem.dim].astype(jnp.float32)
+    d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
+    found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
+    if problem.scale is None:  # the kernel applies only a static scale
+        found["d_scale"] = (d_query * inputs["query"].astype(jnp.float32)).sum(keepdims=True)
+        found |= {"d_query": d_query * inputs["scale"], "d_key": d_key * inputs["scale"]}
+    elif config.sweeps == 1:
+        found["d_query"] = d_query * problem.scale
+    if "bias" in problem.side_gradients:
+        found["d_bias"] = _bias_gradient(raw["d_bias"], inputs["bias"].shape)
+    if "sinks" in problem.side_gradients:
+        found["d_sinks"] = scores.sink_gradient(inputs["sinks"], rows)
+    return {name: found[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
+
+
+def _run(
+    problem: AttentionProblem, sweep: Sweep, heads_at_once: int, chip: Chip, inputs: Arrays, rows: Arrays
+) -> dict[str, jax.Array]:
+    plan = make_plan(problem, inputs, sweep.blocking)
+    order = _schedule(problem, sweep, plan, heads_at_once, chip)
+    loaded = dict.fromkeys(("query", "d_out"), sweep.blocking.queries) | dict.fromkeys(
+        ("key", "value"), sweep.blocking.keys
+    )
+    arrays = sequences.prepare(inputs, loaded, cleaned=tuple(loaded))
+    arrays |= sides.prepare(problem, inputs, sweep.blocking) | order.tables(plan)
+    for name, row in rows.items():
+        arrays[name] = sequences.pad_to(row, -1, sweep.blocking.queries, jnp.inf if name == "log2_sum" else 0)
+
+    sums = _sums(problem, sweep)
+    heads = problem.heads // sweep.heads_per_tile
+    stored = {
+        f"d_{name}": jax.ShapeDtypeStruct(
+            (*arrays[name].shape[:2], heads, arrays[name].shape[3]), problem.dtype
+        )
+        for name in sweep.in_registers
+    }
+    return launch(
+        functools.partial(kernel.body, problem, sweep, order),
+        arrays,
+        stored,
+        kernel.allocate(problem, sweep, chip),
+        name="attention_backward_" + "_".join(sweep.makes),
+        chip=chip,
+        blocks=order.blocks,
+        warpgroups=kernel.CONSUMERS + 1,
+        sums=sums | order.counter(),
+    )
+
+
+def _schedule(
+    problem: AttentionProblem, sweep: Sweep, plan: Plan, heads_at_once: int, chip: Chip
+) -> Schedule:
+    sizes = {
+        "batch": problem.batch,
+        "head": problem.heads // sweep.heads_per_tile,
+        "tile": pl.cdiv(problem.keys if sweep.by_keys else problem.queries, TILE),
+    }
+    if problem.reproducible and "bias" in sweep.makes:
+        batch, heads, _, keys = problem.inputs["bias"].shape
+        shared = tuple(axis for axis, size in zip(sizes, (batch, heads, keys), strict=True) if size == 1)
+        order = Schedule.serial(sizes, chip.cores, shared)
+    else:
+        minor, by_cost = sides.most_shared_axis(problem), schedule.costs_differ(plan)
+        order = Schedule.cached(sizes, chip.cores, heads_at_once, minor=minor, by_cost=by_cost)
+    return dataclasses.replace(
+        order, heads_per_plan=problem.group // sweep.heads_per_tile if sweep.by_keys else 1
+    )
+
+
+def _sums(problem: AttentionProblem, sweep: Sweep) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a sweep adds into, in whole blocks."""
+    queries, sums = pl.cdiv(problem.queries, sweep.block) * sweep.block, {}
+    if sweep.adds_queries:
+        columns = tiles.chunk_count(problem.dim, jnp.float32) * tiles.chunk_width(jnp.float32)
+        sums["d_query"] = jax.ShapeDtypeStruct((problem.batch, queries, problem.heads, columns), jnp.float32)
+    if "bias" in sweep.makes:
+        batch, heads, bias_queries, keys = problem.inputs["bias"].shape
+        shape = (batch, heads, pl.cdiv(keys, TILE) * TILE, queries if bias_queries > 1 else 8)
+        sums["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return sums
+
+
+def _sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return gradient[..., : shape[3]].reshape(*shape[:3], -1, shape[3]).astype(jnp.float32).sum(3)
+
+
+def _bias_gradient(transposed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    gradient = transposed.swapaxes(2, 3)
+    for axis in (2, 3):
+        kept = shape[axis]
+        gradient = (
+            jax.lax.slice_in_dim(gradient, 0, kept, axis=axis)
+            if kept > 1
+            else gradient.sum(axis, keepdims=True)
+        )
+    return gradient

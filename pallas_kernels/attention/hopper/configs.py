@@ -1,0 +1,165 @@
+"""The legal configs of the Hopper attention kernels, ranked by a model of their time.
+
+Times are in nanoseconds. The constants were fitted on an H200, to bfloat16 at head dims 64 to 256.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from pallas_kernels.attention import visibility
+from pallas_kernels.attention.coverage import WORD
+from pallas_kernels.attention.hopper import backward, forward, sides, sweep
+from pallas_kernels.attention.hopper.backward import BackwardConfig
+from pallas_kernels.attention.hopper.forward import ForwardConfig
+from pallas_kernels.attention.hopper.sweep import TILE, Sweep
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.visibility import Blocking
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import mma
+
+# By consumers: the registers left for matrices, once addresses and row statistics have theirs.
+_MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128, 4: 88}
+_OPTION_REGISTERS = 16  # that options may take on top before ptxas spills
+_SPILL_PENALTY = 1.5
+_PARTIAL_PENALTY = 0.15
+
+
+@functools.lru_cache(maxsize=256)
+def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfig, ...]:
+    timed = []
+    block_ks = (32, 64, 80, 96, 128, 160, 192)
+    for block_q, block_k, stages in itertools.product((64, 128, 192, 256), block_ks, (2, 3)):
+        config = ForwardConfig(block_q, block_k, stages, heads_at_once=1)
+        # Scores in float32, weights in 16 bits, and the output.
+        spare = _MATRIX_REGISTERS[config.consumers] - 3 * block_k // 4 - problem.value_dim // 2
+        if spare < 0 or not _suits_mask(problem, block_k) or forward.allocate(problem, config, chip) is None:
+            continue
+        steps = _steps(problem, config.blocking)
+        time = _makespan(steps + 0.5, problem.batch * problem.heads, chip) * _forward_step(problem, config)
+        if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
+            time *= _SPILL_PENALTY
+        streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
+        for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip)):
+            timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
+    return _fastest_first(timed)
+
+
+@functools.lru_cache(maxsize=256)
+def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardConfig, ...]:
+    blocks = (32, 64, 96, 128)
+    fused = [(1, block_q, TILE) for block_q in (64, 128) if block_q * problem.dim <= 64 * 128]
+    apart = itertools.product(
+        (2, 3) if problem.dim + problem.value_dim > 256 else (2,), blocks, blocks[:2] + blocks[3:]
+    )
+    shapes = [*(() if problem.reproducible else fused), *apart]
+    splits = [count for count in range(1, problem.group + 1) if problem.group % count == 0]
+    timed = []
+    for (sweeps, block_q, block_k), stages, group_splits in itertools.product(shapes, (2, 3), splits):
+        config = BackwardConfig(sweeps, block_q, block_k, stages, 1, group_splits)
+        plans = backward.sweeps(problem, config)
+        time = sum(_sweep_time(problem, plan, chip) for plan in plans)
+        if time == math.inf:
+            continue
+        # Queries and output gradients in 16 bits, and one sweep's sums in float32.
+        streamed = problem.queries * ((6 if sweeps == 1 else 2) * problem.dim + 2 * problem.value_dim)
+        for rank, heads in enumerate(
+            _heads_at_once(problem, _steps(problem, plans[0].blocking), streamed, chip)
+        ):
+            timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
+    return _fastest_first(timed)
+
+
+def _fastest_first[C](timed: list[tuple[float, C]]) -> tuple[C, ...]:
+    return tuple(config for _, config in sorted(timed, key=lambda entry: entry[0]))
+
+
+def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
+    """The longest of three: the tensor cores' work, everyone's softmax, and one consumer's chain of both."""
+    widths = mma.padded_depth(problem.dim, problem.dtype) + problem.value_dim
+    softmax = 3.75 * _arithmetic(problem)
+    per_key = max(
+        3.55e-4 * config.block_q * widths, softmax * config.consumers, 3.2 + softmax + 0.018 * widths
+    )
+    return (per_key * config.block_k + 250) * (1 + 0.005 * config.stages)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sweep_time(problem: AttentionProblem, plan: Sweep, chip: Chip) -> float:
+    """Infinite if the sweep does not fit."""
+    kept = sum(sweep.width(problem, name) for name in plan.in_registers)
+    spare = _MATRIX_REGISTERS[sweep.CONSUMERS] - (kept + len(plan.resident) * plan.block) // 2
+    if spare < 0 or sweep.allocate(problem, plan, chip) is None:
+        return math.inf
+    widths = kept + sum(sweep.width(problem, name) for name in plan.resident) + 128 * plan.adds_queries
+    widths -= 64 * (plan.adds_queries and problem.dim <= 64)
+    step = plan.block * (0.03 * widths + 5.7 * _arithmetic(problem)) + (585 if plan.adds_queries else 300)
+    if _option_registers(problem, plan.blocking) > spare + _OPTION_REGISTERS:
+        step *= _SPILL_PENALTY
+    steps = _steps(problem, plan.blocking) * plan.heads_per_tile + 1
+    time = _makespan(steps, problem.batch * problem.heads // plan.heads_per_tile, chip) * step
+
+    # Around the kernel: zeroing and narrowing the queries' sums, and adding up a split group.
+    moved = 10 * problem.queries * problem.heads * problem.dim * plan.adds_queries
+    if plan.by_keys and plan.heads_per_tile < problem.group:
+        moved += 4 * problem.keys * (problem.heads // plan.heads_per_tile) * kept
+    return (time + 1e9 * problem.batch * moved / chip.bandwidth) * (1 + 0.005 * plan.stages)
+
+
+def _arithmetic(problem: AttentionProblem) -> float:
+    """The work on each score, in plain softmaxes."""
+    costs = [(problem.soft_cap, 0.6), (problem.has_unbounded_scores, 0.5), (problem.dropout_rate, 1.0)]
+    return 1 + sum(cost for is_on, cost in costs if is_on)
+
+
+def _option_registers(problem: AttentionProblem, blocking: Blocking) -> int:
+    """What options hold per thread while a block's scores are live."""
+    axis, columns = (3, blocking.keys) if blocking.tiles == "queries" else (2, blocking.queries)
+    quarters = problem.has("bias") and problem.inputs["bias"].shape[axis] > 1
+    quarters += sides.is_dense(problem, "bias") and problem.inputs["bias"].dtype.itemsize > 2
+    if problem.is_backward:
+        quarters += bool(problem.soft_cap) + bool(problem.dropout_rate) + problem.has_unbounded_scores
+    return quarters * columns // 4
+
+
+def _suits_mask(problem: AttentionProblem, block_k: int) -> bool:
+    """A dense mask comes in whole words."""
+    is_dense = sides.is_dense(problem, "mask") or (problem.mask_mod and problem.mask_mod.obstacle)
+    return not is_dense or block_k % WORD == 0
+
+
+def _steps(problem: AttentionProblem, blocking: Blocking) -> np.ndarray:
+    """The cost of each tile of a head, in full blocks. A pattern not yet known counts as half empty."""
+    span = visibility.Span(*(bound.ravel() for bound in visibility.span(problem, {}, blocking)))
+    total = span.stop - span.first
+    steps = total + _PARTIAL_PENALTY * (total - (span.stop_full - span.first_full))
+    return steps / 2 + 1.5 if visibility.is_irregular(problem) else steps
+
+
+def _makespan(costs: np.ndarray, heads: int, chip: Chip) -> float:
+    """When the last block ends. Equal tiles go in whole waves; unequal ones even out, but for the longest."""
+    if np.ptp(costs) < 1:
+        return math.ceil(heads * len(costs) / chip.cores) * costs.mean()
+    return max(costs.max(), heads * costs.sum() / chip.cores + costs.mean() / 4)
+
+
+def _heads_at_once(
+    problem: AttentionProblem, steps: np.ndarray, streamed_bytes: float, chip: Chip
+) -> list[int]:
+    """Candidates, the likeliest first.
+
+    Unequal tiles need two waves of them in view to end evenly, and more if their data stays in the half
+    of L2 that an SM is attached to. Equal ones need no more than the heads that share a bias.
+    """
+    fewest = problem.batch if sides.most_shared_axis(problem) == "batch" else 1
+    if np.ptp(steps) >= 1 or not visibility.is_static(problem):
+        fewest = max(
+            fewest, math.ceil(2 * chip.cores / len(steps)), int(chip.cache_bytes / 3 / streamed_bytes)
+        )
+    likeliest = 1 << round(math.log2(fewest))
+    everything = problem.batch * problem.heads
+    candidates = (likeliest, 2 * likeliest, likeliest // 2) if fewest > 1 else (1,)
+    return list(dict.fromkeys(min(max(heads, 1), everything) for heads in candidates))

@@ -1,0 +1,54 @@
+"""How queries, keys, values and output gradients reach shared memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.attention.hopper.schedule import select
+from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.hopper.launch import Ref
+from pallas_kernels.hardware.hopper.tiles import Tile
+
+_TMA_ALIGNMENT = 16
+_LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
+
+
+def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
+    widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=jnp.array(value, x.dtype))
+
+
+def align(x: jax.Array) -> jax.Array:
+    """Makes the rows as long as TMA needs them. Most already are, and then nothing is copied."""
+    return pad_to(x, -1, _TMA_ALIGNMENT // x.dtype.itemsize)
+
+
+def prepare(inputs: Arrays, rows: dict[str, int], cleaned: tuple[str, ...]) -> dict[str, jax.Array]:
+    """The main operands that `rows` names, which are loaded that many rows at a time.
+
+    Zero weights do not stop a NaN past a length from spreading through a product. So those that are to
+    be `cleaned` get an *edge*: a copy of the one block that straddles the length, with zeros past it.
+    """
+    prepared = {name: align(inputs[name]) for name in rows}
+    for name in cleaned:
+        if _LENGTHS[name] in inputs:
+            x, length = prepared[name], inputs[_LENGTHS[name]].reshape(-1, 1)
+            index = length // rows[name] * rows[name] + jnp.arange(rows[name], dtype=jnp.int32)[None]
+            block = x.at[jnp.arange(len(x))[:, None], index].get(mode="clip")
+            prepared[f"{name}_edge"] = jnp.where((index < length)[..., None, None], block, 0)
+    return prepared
+
+
+def load(
+    refs: dict[str, Ref], name: str, tile: Tile, place: tuple[jax.Array, jax.Array, jax.Array], barrier: Ref
+) -> None:
+    """Starts to copy the block at `place`: batch, head and block number."""
+    batch, head, block = place
+    first = block * tile.rows
+    whole = functools.partial(tile.load, refs[name], (batch, first, head, 0), barrier, rows_axis=1)
+    if f"{name}_edge" not in refs:
+        return whole()
+    edge = functools.partial(tile.load, refs[f"{name}_edge"], (batch, 0, head, 0), barrier, rows_axis=1)
+    lax.cond(first + tile.rows > select(refs[_LENGTHS[name]], batch, head)[0], edge, whole)

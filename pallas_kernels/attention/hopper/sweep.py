@@ -1,0 +1,382 @@
+"""The backward kernel: a tile stays in shared memory while the other side streams past it.
+
+With a tile of keys, one sweep can make all three gradients from five products. Those of the keys and
+values add up in registers, and each step adds its share of the queries' to global memory. Scores are held
+transposed, with keys as rows, so that they feed the next products straight from registers.
+
+With a tile of queries the roles swap, and the same code makes the queries' gradient in registers.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import scores
+from pallas_kernels.attention.hopper import schedule, sequences, sides
+from pallas_kernels.attention.hopper.schedule import Queue, Schedule, Work, select
+from pallas_kernels.attention.hopper.sides import RegisterBlock
+from pallas_kernels.attention.plan import most_partial_blocks
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.visibility import Blocking
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import layouts, mma, tiles
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.ring import Ring
+from pallas_kernels.hardware.hopper.tiles import Tile
+
+CONSUMERS = 2
+TILE = CONSUMERS * WARPGROUP_ROWS
+
+type Totals = dict[str, mma.Accumulator]
+type Progress = tuple[jax.Array, Totals]
+"""The streamed blocks so far, and the gradients in registers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    tiles: Literal["queries", "keys"]
+    makes: tuple[str, ...]
+    """The operands whose gradients it makes: "query", "key", "value", "bias"."""
+    block: int
+    """The rows of a streamed block."""
+    stages: int
+    heads_per_tile: int = 1
+    """The query heads that stream past a tile of keys."""
+
+    @property
+    def by_keys(self) -> bool:
+        return self.tiles == "keys"
+
+    @property
+    def blocking(self) -> Blocking:
+        return Blocking(*((self.block, TILE) if self.by_keys else (TILE, self.block)), self.tiles)
+
+    @property
+    def needs_score_gradient(self) -> bool:
+        return self.makes != ("value",)
+
+    @property
+    def resident(self) -> tuple[str, ...]:
+        """The left operands of the scores' product and, if needed, of their gradient's."""
+        return (("key", "value") if self.by_keys else ("query", "d_out"))[: 1 + self.needs_score_gradient]
+
+    @property
+    def streamed(self) -> tuple[str, ...]:
+        """The right operands of both."""
+        return ("query", "d_out") if self.by_keys else ("key", "value")
+
+    @property
+    def in_registers(self) -> tuple[str, ...]:
+        """The gradients of the tile's own side."""
+        return tuple(
+            name for name in self.makes if name in (("key", "value") if self.by_keys else ("query",))
+        )
+
+    @property
+    def adds_queries(self) -> bool:
+        return self.by_keys and "query" in self.makes
+
+
+class Scratch(NamedTuple):
+    rings: dict[str, Ring]
+    rows: Ref | None
+    """Statistics of the streamed queries, which arrive with them."""
+    bias: Ring | None
+    d_scores: Ref | None
+    """Each consumer's part of the queries' gradient needs the scores of both."""
+    d_scores_written: Ref | None
+    d_query: Ref | None
+    mailbox: Ring
+
+
+def width(problem: AttentionProblem, name: str) -> int:
+    return problem.dim if name in ("query", "key") else problem.value_dim
+
+
+def row_names(problem: AttentionProblem) -> tuple[str, ...]:
+    return ("log2_sum", "delta", "row_max")[: 2 + problem.has_unbounded_scores]
+
+
+def _query_part(problem: AttentionProblem, sweep: Sweep) -> int:
+    """The columns of a consumer's 64 rows of the queries' gradient. They split it by rows if they can."""
+    return 32 if sweep.block == WARPGROUP_ROWS and problem.dim <= 64 else 64
+
+
+def allocate(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> Scratch | None:
+    """The roomiest scratch that fits. The second streamed operand is done with soonest, so it needs least."""
+    ring = functools.partial(tiles.allocate_ring, dtype=problem.dtype, consumers=CONSUMERS)
+    statistics = len(row_names(problem)) * sweep.by_keys
+    first, second = sweep.streamed
+    for resident_stages, second_stages in ((2, sweep.stages), (1, sweep.stages), (1, sweep.stages - 1)):
+        rings = {
+            name: ring(stages, TILE, width(problem, name))
+            for name, stages in zip(sweep.resident, (resident_stages, 1), strict=False)
+        }
+        rings[first] = ring(sweep.stages, sweep.block, width(problem, first), other_copies=statistics)
+        rings[second] = ring(second_stages, sweep.block, width(problem, second))
+        fused = sweep.adds_queries
+        scratch = Scratch(
+            rings,
+            rows=plgpu.SMEM((sweep.stages, statistics, sweep.block), jnp.float32) if statistics else None,
+            bias=sides.allocate_bias(problem, sweep.blocking, second_stages, CONSUMERS),
+            d_scores=tiles.allocate(2, TILE, sweep.block, problem.dtype) if fused else None,
+            d_scores_written=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=3) if fused else None,
+            d_query=tiles.allocate(CONSUMERS, 64, _query_part(problem, sweep), jnp.float32)
+            if fused
+            else None,
+            mailbox=schedule.allocate_mailbox(CONSUMERS),
+        )
+        if scratch_bytes(scratch) <= chip.scratch_bytes:
+            return scratch
+    return None
+
+
+def body(
+    problem: AttentionProblem, sweep: Sweep, order: Schedule, refs: dict[str, Ref], scratch: Scratch
+) -> None:
+    shared = (problem, sweep, refs, scratch, Queue(order, refs, scratch.mailbox))
+    specialise(_Producer(*shared).run, lambda index: _Consumer(*shared, index).run(), consumers=CONSUMERS)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Role:
+    problem: AttentionProblem
+    sweep: Sweep
+    refs: dict[str, Ref]
+    scratch: Scratch
+    queue: Queue
+
+    def _each_head[C](self, work: Work, body: Callable[[jax.Array, C], C], carry: C) -> C:
+        """One query head streams past after another, so that neighbouring tiles meet it in L2."""
+        count = self.sweep.heads_per_tile
+        if count == 1:
+            return body(work.head, carry)
+        return lax.fori_loop(work.head * count, (work.head + 1) * count, body, carry)
+
+
+class _Producer(_Role):
+    def run(self) -> None:
+        tile_count, items = self.queue.produce(self._tile, jnp.int32(0))
+        for name, ring in self.scratch.rings.items():
+            ring.close(tile_count if name in self.sweep.resident else items)
+        if self.scratch.bias:
+            self.scratch.bias.close(items)
+        self.queue.close(tile_count)
+
+    def _tile(self, number: jax.Array, work: Work, items: jax.Array) -> jax.Array:
+        def load_resident() -> None:
+            for name in self.sweep.resident:
+                self._load(name, number, work.batch, work.head * self.sweep.heads_per_tile, work.tile)
+
+        def load_step(head: jax.Array, step: jax.Array, item: jax.Array) -> jax.Array:
+            self._stream(work, head, self.queue.block(work, step), item)
+            pl.when(item == items)(load_resident)  # after the first block, whose slot comes free sooner
+            return item + 1
+
+        def load_head(head: jax.Array, item: jax.Array) -> jax.Array:
+            return lax.fori_loop(jnp.int32(0), work.visits.total, functools.partial(load_step, head), item)
+
+        pl.when(work.visits.total == 0)(load_resident)
+        return self._each_head(work, load_head, items)
+
+    def _stream(self, work: Work, head: jax.Array, block: jax.Array, item: jax.Array) -> None:
+        slot, barrier = self._load(self.sweep.streamed[0], item, work.batch, head, block)
+        if self.scratch.rows is not None:
+            for i, name in enumerate(row_names(self.problem)):
+                source = self.refs[name].at[
+                    work.batch, head, pl.ds(block * self.sweep.block, self.sweep.block)
+                ]
+                plgpu.copy_gmem_to_smem(
+                    source,
+                    self.scratch.rows.at[slot, i],
+                    barrier,
+                    oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+                )
+        self._load(self.sweep.streamed[1], item, work.batch, head, block)
+        if self.scratch.bias:
+            corner = (block * self.sweep.block, work.tile * TILE)[:: 1 if self.sweep.by_keys else -1]
+            sides.load_bias(self.refs["bias"], self.scratch.bias, item, (work.batch, head, *corner))
+
+    def _load(
+        self, name: str, item: jax.Array, batch: jax.Array, query_head: jax.Array, block: jax.Array
+    ) -> tuple[tiles.Index, Ref]:
+        ring = self.scratch.rings[name]
+        head = lax.div(query_head, jnp.int32(self.problem.group)) if name in ("key", "value") else query_head
+        slot, barrier = ring.acquire(item)
+        sequences.load(self.refs, name, Tile.of(ring.data, slot), (batch, head, block), barrier)
+        return slot, barrier
+
+
+@dataclasses.dataclass(frozen=True)
+class _Consumer(_Role):
+    index: jax.Array
+
+    def run(self) -> None:
+        self.queue.consume(self._tile, jnp.int32(0))
+        tiles.wait_for_stores()
+
+    def _tile(self, number: jax.Array, work: Work, items: jax.Array) -> jax.Array:
+        sweep, rings = self.sweep, self.scratch.rings
+        for name in sweep.resident:
+            rings[name].wait(number)
+        totals = {name: mma.zeros(WARPGROUP_ROWS, self.refs[name].shape[-1]) for name in sweep.in_registers}
+        items, totals = self._each_head(work, functools.partial(self._head, number, work), (items, totals))
+        for name in sweep.resident[1:]:
+            rings[name].release(number)
+        self._store(number, work, totals)
+        rings[sweep.resident[0]].release(number)
+        return items
+
+    def _head(self, number: jax.Array, work: Work, head: jax.Array, progress: Progress) -> Progress:
+        def step(partial: bool, step: jax.Array, progress: Progress) -> Progress:
+            first_row = work.tile * TILE + self.index * WARPGROUP_ROWS
+            corner = (first_row, self.queue.block(work, step) * self.sweep.block)
+            block = RegisterBlock(self.problem, self.sweep.blocking, self.refs, work.batch, head, *corner)
+            item, totals = progress
+            return item + 1, self._step(number, item, block.prefetched(), dict(totals), partial=partial)
+
+        first_full = jnp.int32(0)
+        if most_partial_blocks(self.problem, self.sweep.blocking):
+            first_full = work.visits.partial
+            progress = lax.fori_loop(jnp.int32(0), first_full, functools.partial(step, True), progress)
+        return lax.fori_loop(first_full, work.visits.total, functools.partial(step, False), progress)
+
+    def _step(
+        self, number: jax.Array, item: jax.Array, block: RegisterBlock, totals: Totals, *, partial: bool
+    ) -> Totals:
+        sweep, dtype = self.sweep, self.problem.dtype
+        first, second = (self.scratch.rings[name] for name in sweep.streamed)
+        weights, d_scores = self._recompute(number, item, block, partial=partial)
+        if "value" in totals:
+            dropped = scores.after_dropout(self.problem, block, weights).astype(dtype)
+            totals["value"] = mma.start(dropped, self._operand("d_out", item), totals["value"])
+        else:
+            second.release(item)
+        if d_scores is not None:
+            d_query = self._start_query_gradient(number, item, d_scores) if sweep.adds_queries else None
+            own = sweep.resident[0]
+            totals[own] = mma.start(d_scores, self._operand(sweep.streamed[0], item), totals[own])
+            if d_query is not None:  # it is stored while the last product runs
+                tiles.wait_for_stores()
+                finished = mma.wait(d_query, pending=1)
+                second.release(item)
+                self._add_query_gradient(block, finished)
+        mma.drain()
+        if "value" in totals and not sweep.adds_queries:
+            second.release(item)
+        first.release(item)
+        return totals
+
+    def _recompute(
+        self, number: jax.Array, item: jax.Array, block: RegisterBlock, *, partial: bool
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """A block's probabilities and, if the sweep needs it, the gradient of its scaled dot products."""
+        problem, sweep = self.problem, self.sweep
+        products = []
+        for which, name in enumerate(sweep.streamed):
+            self.scratch.rings[name].wait(item)
+            if which < len(sweep.resident):
+                products.append(self._start_dots(sweep.resident[which], number, name, item))
+        rows = {name: self._row(name, block, item) for name in row_names(problem) if name != "delta"}
+        dots = mma.wait(products[0], pending=len(products) - 1)  # the exponentials run under the second
+        block = block.with_bias(self.scratch.bias, item, self.index)
+        scored = scores.from_dots(problem, block, dots, partial=partial)
+        weights = scores.probabilities(problem, scored.values, rows)
+        if not sweep.needs_score_gradient:
+            return weights, None
+        delta = self._row("delta", block, item)
+        d_bias, d_scores = scores.gradients(problem, block, scored, weights, mma.wait(products[1]), delta)
+        if "bias" in sweep.makes:
+            self._add_bias_gradient(block, d_bias)
+        return weights, d_scores.astype(problem.dtype)
+
+    def _operand(self, name: str, item: jax.Array, columns: int | None = None) -> Tile:
+        ring = self.scratch.rings[name]
+        return Tile.of(ring.data, ring.slot(item), columns or self.refs[name].shape[-1])
+
+    def _own_rows(self, tile: Tile) -> Tile:
+        return tile.row_band(self.index * WARPGROUP_ROWS, WARPGROUP_ROWS)
+
+    def _start_dots(
+        self, resident: str, number: jax.Array, streamed: str, item: jax.Array
+    ) -> mma.Accumulator:
+        depth = mma.padded_depth(width(self.problem, resident), self.problem.dtype)
+        return mma.start(
+            self._own_rows(self._operand(resident, number, depth)), self._operand(streamed, item, depth).T
+        )
+
+    def _row(self, name: str, block: RegisterBlock, item: jax.Array) -> jax.Array:
+        """One of `scores.backward_rows`, spread over the block."""
+        if self.scratch.rows is None:
+            ref = self.refs[name].at[block.batch, block.head, pl.ds(block.first_row, WARPGROUP_ROWS)]
+        else:
+            ref = self.scratch.rows.at[
+                self.scratch.rings["query"].slot(item), row_names(self.problem).index(name)
+            ]
+        return layouts.spread(layouts.load_vector(ref, block.query_axis), block.shape, block.query_axis)
+
+    def _query_corner(self) -> tuple[tiles.Index, tiles.Index]:
+        """Where this consumer's part of a block's query gradient begins."""
+        if self.sweep.block > WARPGROUP_ROWS:
+            return self.index * WARPGROUP_ROWS, 0
+        return 0, self.index * _query_part(self.problem, self.sweep)
+
+    def _start_query_gradient(
+        self, number: jax.Array, item: jax.Array, d_scores: jax.Array
+    ) -> mma.Accumulator:
+        """Trades `d_scores` with the other consumer, and multiplies half of the result.
+
+        Two slots suffice: the other consumer wrote its last block only after it had read the one before.
+        """
+        assert self.scratch.d_scores_written is not None
+        shared, written = Tile.of(self.scratch.d_scores, item & 1), self.scratch.d_scores_written.at[item & 1]
+        self._own_rows(shared).write(d_scores)
+        tiles.fence()
+        plgpu.barrier_arrive(written)
+        query, column = self._query_corner()
+        keys = self._operand("key", number).column_band(column, _query_part(self.problem, self.sweep))
+        plgpu.barrier_wait(written)
+        return mma.start(shared.column_band(query, WARPGROUP_ROWS).T, keys)
+
+    def _add_query_gradient(self, block: RegisterBlock, d_query: jax.Array) -> None:
+        query, column = self._query_corner()
+        staging = Tile.of(self.scratch.d_query, self.index)
+        staging.write(d_query)
+        plgpu.commit_smem()
+        staging.add_to(
+            self.refs["d_query"], (block.batch, block.first_column + query, block.head, column), rows_axis=1
+        )
+
+    def _add_bias_gradient(self, block: RegisterBlock, d_bias: jax.Array) -> None:
+        """It is held as [keys, queries]. An axis that the bias lacks is left short, and summed afterwards."""
+        queries, keys = self.problem.inputs["bias"].shape[2:]
+        d_bias = d_bias if queries > 1 else layouts.fold_columns(d_bias)
+        rows = pl.ds(block.first_row if keys > 1 else self.index * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        columns = pl.ds(block.first_column if queries > 1 else 0, d_bias.shape[1])
+        tiles.add_in_place(select(self.refs["d_bias"], block.batch, block.head).at[rows, columns], d_bias)
+
+    def _store(self, number: jax.Array, work: Work, totals: Totals) -> None:
+        """Gradients leave through this consumer's rows of the first resident tile."""
+        if (
+            self.scratch.d_scores_written is not None
+        ):  # the other consumer's last product reads those rows too
+            plgpu.barrier_arrive(self.scratch.d_scores_written.at[2])
+            plgpu.barrier_wait(self.scratch.d_scores_written.at[2])
+        ring = self.scratch.rings[self.sweep.resident[0]]
+        staging = self._own_rows(Tile.of(ring.data, ring.slot(number)))
+        corner = (work.batch, work.tile * TILE + self.index * WARPGROUP_ROWS, work.head, 0)
+        for name, total in totals.items():
+            gradient = mma.wait(total)
+            if name != "value" and self.problem.scale is not None:
+                gradient *= self.problem.scale
+            staging.write_through(
+                gradient.astype(self.problem.dtype), self.refs[f"d_{name}"], corner, rows_axis=1
+            )
+        tiles.wait_for_stores()
