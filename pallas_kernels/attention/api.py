@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.attention import arguments, gradients
 from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.choice import check_implementation
 from pallas_kernels.dispatch.interface import Arrays
 
 
@@ -77,6 +78,7 @@ def flash_attention(
         [batch, queries, heads, value dim], in the dtype of `query`. With `return_residual`, a pair of that
         and each row's log-sum-exp: [batch, queries, heads], float32 or wider, and differentiable.
     """
+    check_implementation(implementation)
     call = arguments.Call(query, key, value)
     call.set_arithmetic(precision, reproducible)
     call.set_scale(scale)

@@ -31,7 +31,7 @@ def error(problem: AttentionProblem, inputs: Arrays, outputs: Arrays) -> jax.Arr
         if problem.is_backward
         else _of_forward(problem, inputs, outputs)
     )
-    is_finite = [jnp.isfinite(x).all() for name, x in outputs.items() if name != "log_sum"]
+    is_finite = [(x < jnp.inf if name == "log_sum" else jnp.isfinite(x)).all() for name, x in outputs.items()]
     return jnp.where(jnp.stack(is_finite).all(), jnp.stack(errors).max() / _tolerance(problem), jnp.inf)
 
 

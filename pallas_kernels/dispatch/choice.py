@@ -116,7 +116,7 @@ def _candidates(problem: Problem, chip: Chip, implementation: str | None) -> lis
         if implementation in (None, kernel.implementation):
             its_chip = chip if implementation is None else _chip_for_named(kernel, chip)
             standing = kernel.standing(problem, its_chip)
-            if standing is not None:
+            if standing is not None and (implementation or standing != Standing.ON_REQUEST):
                 found.append(_Candidate(kernel, its_chip, standing, kernel.refusal(problem, its_chip)))
     return sorted(found, key=lambda candidate: candidate.standing)
 

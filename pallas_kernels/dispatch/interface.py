@@ -120,6 +120,8 @@ class Standing(enum.IntEnum):
     PORTABLE = 3
     """Runs here, but is not known to beat the library."""
     FALLBACK = 4
+    ON_REQUEST = 5
+    """Runs only when its implementation is named."""
 
 
 class Kernel[P: Problem, C](abc.ABC):

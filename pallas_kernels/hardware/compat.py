@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax._src import config as jax_config
 from jax._src import dispatch as jax_dispatch
 from jax.extend.core import Primitive
@@ -37,3 +39,55 @@ def cudnn_attention() -> Any:
     from jax._src.cudnn import fused_attention_stablehlo
 
     return fused_attention_stablehlo
+
+
+def has_cudnn() -> bool:
+    """Whether JAX's CUDA plugin is installed. Its attention calls need it even to be traced."""
+    return cudnn_attention().cuda_versions is not None
+
+
+def cudnn_forward(*main: Any, keeps_statistics: bool, **options: Any) -> Any:
+    """cuDNN's forward pass: the output and perhaps the log-sum-exp, which `jax.nn` rounds to 16 bits."""
+    return _call_cudnn(
+        cudnn_attention()._dot_product_attention_fwd_impl, main, {"is_training": keeps_statistics}, **options
+    )
+
+
+def cudnn_backward(*main_and_results: Any, **options: Any) -> Any:
+    """Takes query, key, value, log-sum-exp, output and cotangent. `jax.vjp` would redo the forward pass."""
+    results = dict(zip(("activation", "fwd_output", "grad_output"), main_and_results[3:], strict=True))
+    return _call_cudnn(
+        cudnn_attention()._dot_product_attention_bwd_impl, main_and_results[:3], results, **options
+    )
+
+
+def _call_cudnn(
+    function: Callable[..., Any],
+    main: Any,
+    own: dict[str, Any],
+    *,
+    bias: Any,
+    lengths: Any,
+    scale: float,
+    is_causal: bool,
+    window: int | None,
+    wants_bias_gradient: bool = False,
+) -> Any:
+    unused = jax.numpy.zeros(0, main[0].dtype)
+    mask = "_".join(["PADDING"] * (lengths is not None) + ["CAUSAL"] * is_causal) or "NO_MASK"
+    if "score_mod" in inspect.signature(function).parameters:  # New in JAX 0.12.
+        own = own | {"score_mod": None, "score_mod_args": ()}
+    return function(
+        *main,
+        unused if bias is None else bias,
+        *(lengths or (unused, unused)),
+        *[unused] * 4,  # The offsets of a packed layout, and page tables.
+        scale=scale,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(bias is not None, wants_bias_gradient),
+        mask_type=cudnn_attention().MaskType[mask],
+        layout=cudnn_attention().AttentionLayout.BTNH.value,
+        sliding_window_length=window,
+        **own,
+    )

@@ -17,20 +17,20 @@ type Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
 def forward(problem: AttentionProblem, config: Config, inputs: Arrays) -> dict[str, jax.Array]:
     tiling = Tiling(problem, config, inputs)
-    attend = functools.partial(_attend_row, tiling, tiling.cut(inputs), tiling.live_blocks())
-    results = tiling.join(lax.map(attend, lax.iota(jnp.int32, tiling.rows)))
+    is_live = tiling.live_blocks()
+    rows = (lax.iota(jnp.int32, tiling.rows), jnp.argsort(~is_live, dtype=jnp.int32), is_live.sum(-1))
+    results = tiling.join(lax.map(functools.partial(_attend_row, tiling, tiling.cut(inputs)), rows))
     return {name: results[name] for name in problem.outputs}
 
 
-def _attend_row(tiling: Tiling, cut: Arrays, is_live: jax.Array, row: jax.Array) -> dict[str, jax.Array]:
-    problem = tiling.problem
-    (columns,) = jnp.nonzero(is_live[row], size=tiling.columns)
+def _attend_row(tiling: Tiling, cut: Arrays, visits: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
+    problem, (row, columns, count) = tiling.problem, visits
 
     def step(visit: jax.Array, softmax: Softmax) -> Softmax:
-        return _absorb(tiling, tiling.block(cut, row, columns[visit].astype(jnp.int32)), softmax)
+        return _absorb(tiling, tiling.block(cut, row, columns[visit]), softmax)
 
     nothing = (tiling.per_row(1, -jnp.inf), tiling.per_row(1), tiling.per_row(problem.value_dim))
-    top, total, weighted = lax.fori_loop(0, is_live[row].sum(), step, nothing)
+    top, total, weighted = lax.fori_loop(0, count, step, nothing)
     factor, statistics = scores.normalise(problem, tiling.block(cut, row, 0), top, total)
     # A row without keys may have met NaN in values that only other rows see.
     return {"out": jnp.where(total == 0, 0, weighted * factor).astype(problem.dtype), **statistics}

@@ -1,0 +1,181 @@
+"""cuDNN's attention behind the kernel interface, with this package's meaning."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.attention import reference, visibility
+from pallas_kernels.attention.problem import MAIN_OPERANDS, AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.hardware import compat
+from pallas_kernels.hardware.chip import Chip
+
+_MAX_GRID = 65535
+_HIDDEN = -(2.0**15)  # Added to a hidden score. It fits float16.
+_SWALLOWS = 2.0**10  # A row's bias beyond this would cost its single log-sum-exp too many digits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """cuDNN chooses its own."""
+
+
+class CudnnAttention(Kernel[AttentionProblem, Config]):
+    implementation = "cudnn"
+    is_library = True
+
+    def standing(self, problem: AttentionProblem, chip: Chip) -> Standing:
+        """With side operands, keeping our meaning costs extra passes over memory."""
+        is_plain = not problem.side_operands and self.refusal(problem, chip) is None
+        return Standing.LIBRARY if is_plain else Standing.ON_REQUEST
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        return _unknown_option(problem) or _unfit_chip(chip) or _unfit_shape(problem, chip)
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> list[Config]:
+        return [Config()]
+
+    def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
+        return (_backward if problem.is_backward else _forward)(problem, inputs)
+
+
+def _unknown_option(problem: AttentionProblem) -> str | None:
+    is_positional = (problem.before, problem.after) != (None, None)
+    unknown = {
+        "a traced scale": problem.scale is None,
+        "query_offset": is_positional and (problem.offset != 0 or problem.has("query_offset")),
+        "a window that is not causal": is_positional and problem.after != 0,
+        "segment_ids": problem.has("query_segments"),
+        "logits_soft_cap": problem.soft_cap is not None,
+        "sinks": problem.has("sinks"),
+        "this package's dropout pattern": problem.dropout_rate > 0,
+        "score_mod": problem.score_mod is not None,
+        "mask_mod or a traced window": problem.mask_mod is not None,
+        "reproducible gradients": problem.reproducible and problem.is_backward,
+        "the gradient of the log-sum-exp": problem.has("d_log_sum"),
+        f"{problem.dtype} inputs": problem.dtype not in (jnp.bfloat16, jnp.float16),
+        "a bias whose dtype is not the query's": problem.has("bias")
+        and problem.inputs["bias"].dtype != problem.dtype,
+    }
+    names = [name for name, is_used in unknown.items() if is_used]
+    return f"cuDNN does not take {' or '.join(names)}" if names else None
+
+
+def _capability(chip: Chip) -> int:
+    return int(chip.architecture.removeprefix("sm_") or 0) if chip.platform == "cuda" else 0
+
+
+def _unfit_chip(chip: Chip) -> str | None:
+    if _capability(chip) < 80:
+        return "cuDNN needs a known NVIDIA card, Ampere or later"
+    return None if compat.has_cudnn() else "JAX's CUDA plugin with cuDNN is not installed"
+
+
+def _unfit_shape(problem: AttentionProblem, chip: Chip) -> str | None:
+    widest = 256 if _capability(chip) == 90 else 128
+    if problem.dim % 8 or problem.dim > widest or problem.value_dim != problem.dim:
+        return f"cuDNN needs one head dim for keys and values, a multiple of 8 up to {widest}"
+    if problem.is_backward and (problem.queries % 2 or problem.keys % 2):
+        return "JAX runs cuDNN's backward pass on even lengths only"
+    if problem.keys == 1 or (problem.before is not None and problem.queries > problem.keys):
+        return "cuDNN needs at least two keys, and under a window no fewer keys than queries"
+    elements = max(math.prod(spec.shape) for _, spec in problem.operands)
+    if max(problem.batch, problem.heads) > _MAX_GRID or elements >= 2**31:
+        return f"cuDNN takes at most {_MAX_GRID} batch elements or heads, and arrays of under 2^31 elements"
+    return None
+
+
+def _forward(problem: AttentionProblem, inputs: Arrays) -> Arrays:
+    call = _Call(problem, inputs)
+    out, *log_sum = compat.cudnn_forward(
+        *call.main, **call.options, keeps_statistics=problem.keeps_statistics
+    )
+    outputs = {"out": call.zero_empty_rows(out)}
+    if problem.keeps_statistics:
+        outputs["log_sum"] = call.fill_empty_rows(log_sum[0], -jnp.inf)
+        outputs["row_max"] = jnp.broadcast_to(call.shift, log_sum[0].shape)
+    return outputs
+
+
+def _backward(problem: AttentionProblem, inputs: Arrays) -> Arrays:
+    call = _Call(problem, inputs)
+    results = (
+        call.fill_empty_rows(inputs["log_sum"], 2.0**60),
+        inputs["out"],
+        call.zero_empty_rows(inputs["d_out"]),
+    )
+    d_query, d_key, d_value, *d_bias = compat.cudnn_backward(
+        *call.main, *results, **call.options, wants_bias_gradient="bias" in problem.side_gradients
+    )
+    outputs = {"d_query": call.zero_empty_rows(d_query)}
+    outputs |= {"d_key": call.zero_past_keys(d_key), "d_value": call.zero_past_keys(d_value)}
+    if d_bias:
+        shape = inputs["bias"].shape
+        total = d_bias[0].astype(jnp.float32).sum([i for i in range(4) if shape[i] == 1], keepdims=True)
+        outputs["d_bias"] = total.astype(problem.dtype)
+    return outputs
+
+
+class _Call:
+    """cuDNN averages a row that sees no key, and lets a NaN in padding through. This keeps both from it."""
+
+    def __init__(self, problem: AttentionProblem, inputs: Arrays) -> None:
+        self._inputs = inputs
+        self._sees_keys: jax.Array | None = None  # [batch, heads, queries], or None if every row does
+        self.shift = jnp.zeros((1, 1, 1), jnp.float32)
+        bias = lengths = None
+        if problem.has("bias") or problem.has("mask"):
+            bias = self._dense_bias(problem)
+        elif problem.has("query_lengths") or problem.has("key_lengths"):
+            lengths = self._lengths(problem)
+        query, key, value = (inputs[name] for name in MAIN_OPERANDS)
+        self.main = (self.zero_empty_rows(query), self.zero_past_keys(key), self.zero_past_keys(value))
+        self.options = {
+            "bias": bias,
+            "lengths": lengths,
+            "scale": problem.scale,
+            "is_causal": problem.after == 0,
+            "window": None if problem.before is None else problem.before + 1,
+        }
+
+    def _dense_bias(self, problem: AttentionProblem) -> jax.Array:
+        whole = reference.Part(
+            self._inputs, *(lax.iota(jnp.int32, n) for n in (problem.queries, problem.keys))
+        )
+        bias = self._inputs["bias"].astype(jnp.float32) if problem.has("bias") else jnp.zeros((1, 1, 1, 1))
+        if (visible := visibility.visible(problem, whole)) is not None:
+            bias = jnp.where(visible, bias, -jnp.inf)
+        top = bias.max(-1)
+        self._sees_keys = top > -jnp.inf
+        self.shift = jnp.where(self._sees_keys & (abs(top) > _SWALLOWS), top, 0)
+        bias = jnp.maximum(bias - self.shift[..., None], _HIDDEN).astype(problem.dtype)
+        # cuDNN sums the gradient over the batch, but not over the heads.
+        heads = problem.heads if "bias" in problem.side_gradients else bias.shape[1]
+        return jnp.broadcast_to(bias, (len(bias), heads, problem.queries, problem.keys))
+
+    def _lengths(self, problem: AttentionProblem) -> tuple[jax.Array, jax.Array]:
+        of_queries, of_keys = (
+            jnp.broadcast_to(self._inputs.get(name, jnp.int32(size)), (problem.batch, 1, 1, 1))[..., 0]
+            for name, size in (("query_lengths", problem.queries), ("key_lengths", problem.keys))
+        )
+        row = lax.iota(jnp.int32, problem.queries)[None, None]
+        first_key = 0 if problem.before is None else jnp.maximum(row - problem.before, 0)
+        self._sees_keys = (row < of_queries) & (first_key < of_keys)
+        return of_queries.ravel(), of_keys.ravel()
+
+    def fill_empty_rows(self, statistic: jax.Array, fill: float) -> jax.Array:
+        return statistic if self._sees_keys is None else jnp.where(self._sees_keys, statistic, fill)
+
+    def zero_empty_rows(self, x: jax.Array) -> jax.Array:
+        return x if self._sees_keys is None else jnp.where(self._sees_keys.swapaxes(1, 2)[..., None], x, 0)
+
+    def zero_past_keys(self, x: jax.Array) -> jax.Array:
+        if "key_lengths" not in self._inputs:
+            return x
+        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 1) < self._inputs["key_lengths"], x, 0)
+
+
+KERNEL = CudnnAttention()
