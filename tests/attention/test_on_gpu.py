@@ -1,0 +1,119 @@
+"""What only a real card can show: races, very large arrays, and every config."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.dispatch.recording import record
+from tests.attention.harness import PALLAS, Case, inputs, normal
+
+pytestmark = pytest.mark.gpu
+each_kernel = pytest.mark.parametrize("implementation", PALLAS)
+
+
+def on_device(seed, *shape):
+    """For arrays too large to make on the host."""
+    return jax.jit(lambda key: jax.random.normal(key, shape).astype(jnp.bfloat16))(jax.random.key(seed))
+
+
+@pytest.mark.parametrize("implementation", [*PALLAS, "xla"])
+def test_a_hundred_runs_give_the_same_bits(implementation):
+    options = {
+        "is_causal": True,
+        "reproducible": True,
+        "sinks": normal((8,)),
+        "bias": normal((1, 8, 1024, 1024)),
+    }
+    function, arguments = Case(inputs(2, 1024, heads=8, kv_heads=2) | options).program(implementation)
+    function, arguments = jax.jit(function), jax.device_put(arguments)
+    differs = jax.jit(lambda one, other: {name: (x != other[name]).any() for name, x in one.items()})
+    first = function(*arguments)
+    for _ in range(100):
+        assert not any(jax.device_get(differs(function(*arguments), first)).values())
+
+
+@each_kernel
+@pytest.mark.parametrize(("batch", "heads"), [(66000, 1), (1, 66000)])
+def test_more_batches_or_heads_than_a_grid_axis_holds(batch, heads, implementation):
+    Case(inputs(batch, 4, heads=heads, dim=16) | {"is_causal": True}).check(implementation)
+
+
+@each_kernel
+def test_more_than_2_to_the_31_elements(implementation):
+    """Every batch element is the same case, so the last one must be right too."""
+    case = Case(inputs(1, 128, heads=2, kv_heads=1, dim=128) | {"is_causal": True})
+    function, arguments = case.program(implementation)
+    batch = 2**31 // case.arguments["query"].size + 1
+
+    def last_of_many(*arguments):
+        copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), arguments)
+        return jax.tree.map(lambda x: x[-1:], jax.lax.optimization_barrier(function(*copies)))
+
+    case.assert_close(jax.device_get(jax.jit(last_of_many)(*arguments)))
+
+
+@each_kernel
+def test_a_mask_of_more_than_2_to_the_31_elements(implementation):
+    length, main = 46400, inputs(1, 46400, heads=1, dim=16)
+
+    def last_rows(main):
+        mask = jax.lax.optimization_barrier(
+            jnp.tri(length, dtype=bool) & ~jnp.tri(length, k=-100, dtype=bool)
+        )
+        return pk.flash_attention(**main, mask=mask, implementation=implementation)[:, -50:]
+
+    options = {"query": main["query"][:, -50:], "query_offset": length - 50, "local_window_size": (99, 0)}
+    Case(main | options).assert_close({"out": np.asarray(jax.jit(last_rows)(main))})
+
+
+def test_128k_causal_tokens_train():
+    length = 128 * 1024
+    main = {"query": on_device(0, 1, length, 8, 128)}
+    main |= {"key": on_device(1, 1, length, 2, 128), "value": on_device(2, 1, length, 2, 128)}
+    tail = Case(
+        jax.device_get(main | {"query": main["query"][:, -4:]})
+        | {"is_causal": True, "query_offset": length - 4}
+    )
+
+    def step(main):
+        out, pull_back = jax.vjp(lambda main: pk.flash_attention(**main, is_causal=True), main)
+        (gradients,) = pull_back(jnp.zeros_like(out).at[:, -4:].set(tail.cotangents[0]))
+        return gradients | {"query": gradients["query"][:, -4:], "out": out[:, -4:]}
+
+    compiled = jax.jit(step).lower(main).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * main["query"].nbytes
+    tail.assert_close(jax.device_get(compiled(main)))
+
+
+CONFIG_CASES = {
+    "causal": Case(inputs(2, 700, heads=4, kv_heads=2, dim=128) | {"is_causal": True}),
+    "packed": Case(inputs(2, 520) | {"segment_ids": np.sort(np.int32(abs(normal((2, 520))) * 2))}),
+}
+SHARES = 4
+
+
+@functools.cache
+def every_config(name, implementation):
+    """Pairs of a forward and a backward config that between them hold every legal one."""
+    function, arguments = CONFIG_CASES[name].program(implementation)
+    by_pass = {
+        choice.problem.pass_name: choice.kernel.configs(choice.problem, choice.chip)
+        for choice in record(function, *arguments)
+    }
+    return [
+        {name: dataclasses.asdict(configs[i % len(configs)]) for name, configs in by_pass.items()}
+        for i in range(max(map(len, by_pass.values())))
+    ]
+
+
+@each_kernel
+@pytest.mark.parametrize("name", CONFIG_CASES)
+@pytest.mark.parametrize("share", range(SHARES))
+def test_no_config_changes_the_function(share, name, implementation):
+    for config in every_config(name, implementation)[share::SHARES]:
+        CONFIG_CASES[name].check(implementation, config=config)

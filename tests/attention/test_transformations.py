@@ -1,0 +1,204 @@
+"""Attention under JAX's transformations, and what it costs to trace and to hold in memory."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.attention import scores
+from pallas_kernels.dispatch.recording import record
+from tests.attention.harness import SMALL_BLOCKS, Case, implementations, inputs, ints, jit, normal
+
+QUERY, KEY, VALUE = inputs(2, 70, heads=2, kv_heads=1, dim=8, dtype=np.float32).values()
+BOTH_PATHS = pytest.mark.parametrize("implementation", ["xla", None])
+
+
+@pytest.fixture(autouse=True)
+def _exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def plain(query, key, value, bias=0.0):
+    """Causal attention of one key head."""
+    logits = jnp.einsum("bqhd,bkd->bhqk", query, key[:, :, 0]) / np.sqrt(8).item() + bias
+    logits = jnp.where(np.tri(*logits.shape[2:], dtype=bool)[None, None], logits, -jnp.inf)
+    return jnp.einsum("bhqk,bkd->bqhd", jax.nn.softmax(logits), value[:, :, 0])
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=tolerance * max(1, np.abs(theirs).max()))
+
+
+def gradient(attend):
+    return jax.grad(lambda *arguments: jnp.sin(attend(*arguments)).sum(), (0, 1, 2))
+
+
+def forward_mode(function):
+    return lambda *primals: jax.jvp(function, primals, tuple(map(jnp.cos, primals)))[1]
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        pytest.param(forward_mode, id="jvp", marks=pytest.mark.quick),
+        pytest.param(lambda f: forward_mode(gradient(f)), id="jvp of grad"),
+        pytest.param(lambda f: gradient(lambda *x: gradient(f)(*x)[0]), id="grad of grad"),
+    ],
+)
+def test_only_a_named_xla_has_every_derivative(derivative):
+    attend = functools.partial(pk.flash_attention, is_causal=True)
+    named = functools.partial(attend, implementation="xla", config=SMALL_BLOCKS)
+    assert_close(*(jit(derivative(function))(QUERY, KEY, VALUE) for function in (named, plain)))
+    with pytest.raises(TypeError, match="implementation='xla'"):
+        jit(derivative(attend))(QUERY, KEY, VALUE)
+
+
+@BOTH_PATHS
+def test_what_a_score_mod_closes_over_has_a_gradient(implementation):
+    distance = np.abs(np.arange(70)[:, None] - np.arange(70))
+
+    def ours(slopes, table, gain):
+        def score_mod(score, batch, head, query, key):
+            far = abs(query - key)
+            return score - jnp.exp(slopes[head]) * far.astype(jnp.float32) + gain * table[head, far]
+
+        return pk.flash_attention(
+            QUERY, KEY, VALUE, is_causal=True, score_mod=score_mod, implementation=implementation
+        )
+
+    def as_bias(slopes, table, gain):
+        return plain(
+            QUERY,
+            KEY,
+            VALUE,
+            (gain * table[:, distance] - jnp.exp(slopes)[:, None, None] * np.float32(distance[None]))[None],
+        )
+
+    parameters = (np.float32([-2, -4]), normal((2, 70)), np.float32(0.5))
+    assert_close(*(jit(gradient(function))(*parameters) for function in (ours, as_bias)))
+
+
+def test_a_side_gradient_is_computed_only_on_demand():
+    def backward_pass(argument):
+        def loss(query, bias, sinks):
+            return pk.flash_attention(query, KEY, VALUE, bias, sinks=sinks).sum()
+
+        return record(jax.grad(loss, argument), QUERY, normal((70, 70)), normal((2,)))[-1].problem
+
+    assert [backward_pass(i).side_gradients for i in range(3)] == [(), ("bias",), ("sinks",)]
+    assert not backward_pass(0).has("d_log_sum")
+    assert not record(pk.flash_attention, QUERY, KEY, VALUE)[0].problem.keeps_statistics
+
+
+@BOTH_PATHS
+def test_halves_merge_by_their_log_sum_exp(implementation):
+    """The first 35 rows see nothing of the second half."""
+
+    def merged(query, key, value):
+        attend = functools.partial(
+            pk.flash_attention, is_causal=True, return_residual=True, implementation=implementation
+        )
+        halves = [
+            attend(query, key[:, i : i + 35], value[:, i : i + 35], query_offset=jnp.int32(-i))
+            for i in (0, 35)
+        ]
+        outs, sums = map(jnp.stack, zip(*halves, strict=True))
+        return (outs * jax.nn.softmax(sums, axis=0)[..., None]).sum(0)
+
+    assert_close(*(jit(gradient(function))(QUERY, KEY, VALUE) for function in (merged, plain)))
+
+
+@pytest.mark.parametrize("implementation", implementations())
+def test_vmap_equals_a_loop(implementation):
+    """Batch and head indices, and so dropout, are those of the unmapped call."""
+    options = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0), "key_value_seq_lengths": ints(40, 9)}
+    case = Case(
+        inputs(2, 40) | options | {"mask_mod": lambda b, h, q, k: k <= q + 9 * b + h, "sinks": normal((2,))}
+    )
+    function, (moving, _, cotangents) = case.program(implementation)
+    queries, lengths = np.stack([moving["query"], -moving["query"]], 1), np.int32([[40, 9], [0, 23]])
+
+    def one(query, lengths):
+        return function(moving | {"query": query}, {"key_value_seq_lengths": lengths}, cotangents)
+
+    results = jit(jax.vmap(one, (1, 0)))(queries, lengths)
+    for i in range(2):
+        expected = Case(case.arguments | {"query": queries[:, i], "key_value_seq_lengths": lengths[i]})
+        expected.assert_close({name: np.asarray(x)[i] for name, x in results.items()})
+
+
+@BOTH_PATHS
+def test_gradient_of_vmap_scan_and_checkpoint(implementation):
+    def model(attend, query, key, value):
+        layer = jax.checkpoint(jax.vmap(attend, (0, None, None)), policy=pk.checkpoint_policy())
+        return jax.lax.scan(lambda x, _: (layer(x, key, value), None), jnp.stack([query, -query]), length=2)[
+            0
+        ]
+
+    ours = functools.partial(pk.flash_attention, is_causal=True, implementation=implementation)
+    assert_close(*(jit(gradient(functools.partial(model, f)))(QUERY, KEY, VALUE) for f in (ours, plain)))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("mode", ["Explicit", "Auto", "shard_map"])
+def test_a_named_xla_is_sharded_without_gathering(mode):
+    kind = jax.sharding.AxisType.Auto if mode == "Auto" else jax.sharding.AxisType.Explicit
+    mesh, specs = (
+        jax.make_mesh((2, 2), ("d", "m"), (kind,) * 2),
+        (jax.P("d", None, "m"), jax.P("d"), jax.P("d")),
+    )
+    attend = functools.partial(pk.flash_attention, is_causal=True, implementation="xla", config=SMALL_BLOCKS)
+    if mode == "shard_map":
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    placed = [
+        jax.device_put(x, jax.NamedSharding(mesh, spec))
+        for x, spec in zip((QUERY, KEY, VALUE), specs, strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        compiled = jit(gradient(attend)).lower(*placed).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(*placed), jit(gradient(plain))(QUERY, KEY, VALUE))
+
+
+def temporary_bytes(attend, length):
+    main = jax.ShapeDtypeStruct((1, length, 4, 64), jnp.bfloat16)
+    mask = jax.ShapeDtypeStruct((1, 1, 1, length), bool)
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+    ):
+        step = gradient(lambda *arguments: attend(*arguments[:3], mask=arguments[3], is_causal=True))
+        return jit(step).lower(main, main, main, mask).compile().memory_analysis().temp_size_in_bytes
+
+
+@BOTH_PATHS
+def test_memory_is_linear_in_the_length(implementation):
+    attend = functools.partial(pk.flash_attention, implementation=implementation)
+    assert temporary_bytes(attend, 65536) <= 17 * temporary_bytes(attend, 4096)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's blocks are larger")
+def test_memory_is_a_tenth_of_jax_nns():
+    assert 10 * temporary_bytes(pk.flash_attention, 4096) < temporary_bytes(
+        jax.nn.dot_product_attention, 4096
+    )
+
+
+@BOTH_PATHS
+def test_equal_layers_of_any_size_are_lowered_once(implementation):
+    def model(layers, x):
+        for _ in range(layers):
+            x = pk.flash_attention(x, x, x, score_mod=lambda s, *_: s / 2, implementation=implementation)
+        return x.sum()
+
+    huge = jax.ShapeDtypeStruct((18, 16384, 32, 256), jnp.bfloat16)
+    with mock.patch.object(scores, "normalise", wraps=scores.normalise) as ends_a_forward_pass:
+        jax.jit(jax.grad(functools.partial(model, 8))).lower(huge)
+    assert ends_a_forward_pass.call_count == 1
