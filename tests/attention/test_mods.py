@@ -46,6 +46,12 @@ OBSTRUCTED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _users_mix_dtypes():
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def trace(function):
     return mods.trace_score_mod(function, BATCH, HEADS, np.dtype(np.float32))
 
