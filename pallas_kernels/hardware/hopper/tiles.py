@@ -198,8 +198,13 @@ def fence() -> None:
     """
     if interpreter.is_active():
         plgpu.commit_smem()
-    else:
-        plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("fence.proxy.async.shared::cta;"))()
+        return
+
+    @plgpu.inline_mgpu()
+    def proxy_fence(_: Any) -> None:
+        mgpu.utils.inline_ptx("fence.proxy.async.shared::cta;")
+
+    proxy_fence()
 
 
 def wait_for_stores(pending: int = 0) -> None:

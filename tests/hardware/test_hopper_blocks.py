@@ -1,0 +1,104 @@
+"""The Hopper building blocks in a small product: on a Hopper card if there is one, else interpreted."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.hardware.chip import describe
+from pallas_kernels.hardware.hopper import interpreter, mma, tiles
+from pallas_kernels.hardware.hopper.launch import STAND_IN, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.tiles import Tile
+from tests.support import offline
+
+INTERPRETED = dataclasses.replace(STAND_IN, interpreted=True)
+DEPTH = 64
+
+
+def product(a, b, *, chip, first_row=0, stages=2, releases_early=False):
+    """The 64 rows of a @ b from `first_row` on."""
+    columns, steps = b.shape[1], pl.cdiv(a.shape[1], DEPTH)
+
+    def body(refs, scratch):
+        left, right, staging = scratch
+
+        def load(step, _):
+            corners = {"a": (first_row, step * DEPTH), "b": (step * DEPTH, 0)}
+            for name, ring in (("a", left), ("b", right)):
+                slot, barrier = ring.acquire(step)
+                Tile.of(ring.data, slot).load(refs[name], corners[name], barrier, rows_axis=0)
+
+        def produce():
+            lax.fori_loop(0, steps, load, None)
+            left.close(steps)
+            right.close(steps)
+
+        def multiply(step, total):
+            operands = Tile.of(left.data, left.wait(step)), Tile.of(right.data, right.wait(step), columns)
+            if releases_early:
+                left.release(step)
+            total = mma.start(*operands, total)
+            mma.drain()
+            if not releases_early:
+                left.release(step)
+            right.release(step)
+            return total
+
+        def consume(_):
+            out = mma.wait(lax.fori_loop(0, steps, multiply, mma.zeros(64, columns)))
+            Tile.of(staging).write_through(out, refs["out"], (0, 0), rows_axis=0)
+            tiles.wait_for_stores()
+
+        specialise(produce, consume, consumers=1)
+
+    out = {"out": jax.ShapeDtypeStruct((min(64, len(a) - first_row), columns), jnp.float32)}
+    inputs, scratch = {"a": a, "b": b}, allocate(columns, stages)
+    return launch(body, inputs, out, scratch, name="product", chip=chip, blocks=1, warpgroups=2)["out"]
+
+
+def allocate(columns, stages):
+    ring = functools.partial(tiles.allocate_ring, stages, dtype=jnp.bfloat16, consumers=1)
+    return ring(64, DEPTH), ring(DEPTH, columns), tiles.allocate(1, 64, 64, jnp.float32)
+
+
+def integers(*shape):
+    return jnp.asarray(np.random.default_rng(sum(shape)).integers(-4, 5, shape), jnp.bfloat16)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("first_row", "columns"), [(0, 64), (13, 200)])
+def test_any_row_offset_and_any_width_in_eights_need_no_padding(first_row, columns):
+    chip = describe(jax.devices()[0])
+    chip = chip if chip.architecture == "sm_90" else INTERPRETED
+    a, b = integers(61, 200), integers(200, columns)
+    got = jax.jit(functools.partial(product, chip=chip, first_row=first_row, stages=3))(a, b)
+    np.testing.assert_array_equal(got, np.float32(a)[first_row:] @ np.float32(b))
+    if chip.interpreted:
+        interpreter.raise_on_race()
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter runs on a CPU")
+def test_the_interpreter_finds_a_slot_that_is_released_before_it_is_read():
+    run = jax.jit(functools.partial(product, chip=INTERPRETED, releases_early=True))
+    with pytest.raises(RuntimeError, match=r"(?i)race"):
+        jax.block_until_ready(run(integers(64, 256), integers(256, 64)))
+        interpreter.raise_on_race()
+
+
+def test_scratch_is_counted_as_mosaic_allocates_it():
+    def lower(stages):
+        run = functools.partial(product, chip=STAND_IN, stages=stages)
+        offline.lower_for(run, integers(64, 64), integers(64, 128))
+
+    most = max(
+        stages for stages in range(1, 32) if scratch_bytes(allocate(128, stages)) <= STAND_IN.scratch_bytes
+    )
+    lower(most)
+    with pytest.raises(ValueError, match="shared memory"):
+        lower(most + 1)
