@@ -6,12 +6,15 @@ from pallas_kernels.dispatch.checkpoint import checkpoint_policy
 from pallas_kernels.dispatch.explain import explain
 from pallas_kernels.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
 from pallas_kernels.matmul.quantized import Quantized, quantize
+from pallas_kernels.preflight.api import preflight, preflight_gemm
+from pallas_kernels.preflight.rules import Finding
 from pallas_kernels.tuner.autotuning import autotune
 from pallas_kernels.tuner.mode import tuning_mode
 from pallas_kernels.tuner.outcome import TuningReport
 from pallas_kernels.tuner.program import tune
 
 __all__ = [
+    "Finding",
     "Quantized",
     "TuningReport",
     "autotune",
@@ -21,6 +24,8 @@ __all__ = [
     "flash_attention",
     "gated_matmul",
     "matmul",
+    "preflight",
+    "preflight_gemm",
     "quantize",
     "ragged_dot",
     "ring_attention",

@@ -43,7 +43,7 @@ def _attention(batch: int, tokens: int, heads: int, kv_heads: int, dim: int, **o
         "heads": heads,
         "kv_heads": kv_heads,
     }
-    return Attention(**shape | {"dim": dim, "causal": True} | options)
+    return Attention(**shape, dim=dim, causal=options.pop("causal", True), **options)
 
 
 def _decoding(batch: int, keys: int, **options: Any) -> Attention:

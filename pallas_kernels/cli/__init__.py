@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pallas_kernels.cli import bench, cache, tune
+from pallas_kernels.cli import bench, cache, preflight, tune
 
 USAGE_ERROR, INTERRUPTED = 2, 130
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="pallas-kernels", description="Self-tuning matmul and attention kernels for JAX."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (tune, bench, cache):
+    for module in (tune, bench, preflight, cache):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

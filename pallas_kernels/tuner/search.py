@@ -54,7 +54,8 @@ def _candidates(question: Question, breadth: Breadth) -> list[_Candidate]:
     for kernel in question.kernels:
         configs = kernel.configs(problem, chip)
         if kernel is default or kernel in ours[:1]:
-            count = len(configs) if breadth == "grid" else QUICK_CONFIGS
+            # A user's own kernel has no cost model, so its first configs are no better than its last.
+            count = len(configs) if breadth == "grid" or kernel.implementation == "user" else QUICK_CONFIGS
         elif kernel not in serious or standings[kernel] == Standing.PORTABLE:
             count = int(kernel in serious and breadth == "grid")  # A native kernel is ahead of it.
         else:

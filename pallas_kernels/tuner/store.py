@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import re
+import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -66,19 +67,19 @@ class Store:
                 write_atomically(path, encode([*kept, *(result.to_entry() for result in new.values())]))
 
     def remove(self, matches: Callable[[Result], bool]) -> int:
-        """Deletes the readable results that match, and counts them."""
+        """Deletes the results that match, and counts them. Unreadable and read-only files stay."""
         with self._lock:
             self._unsaved = [result for result in self._unsaved if not matches(result)]
         removed = 0
         with self._writing():
-            for _, name in self._stamps():
+            for name in (name for _, name in self._stamps() if _is_writable(Path(name))):
                 try:
                     entries = decode(Path(name).read_bytes())
                 except UnreadableError:
                     continue
                 kept = [entry for entry in entries if not (result := _parsed(entry)) or not matches(result)]
                 removed += len(entries) - len(kept)
-                if not kept:
+                if not kept and entries:
                     Path(name).unlink()
                 elif len(kept) < len(entries):
                     write_atomically(Path(name), encode(kept))
@@ -88,7 +89,7 @@ class Store:
         try:
             files = [file for file in os.scandir(self.folder) if file.name.lower().endswith(".json")]
             return [(_stamp(file.stat()), file.path) for file in files if file.is_file()]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
             warn_once(f"Cannot list the tuning results in {self.folder}: {error.strerror}.")
@@ -104,12 +105,17 @@ class Store:
             if not path.exists():
                 return path, []
             try:
-                if path.stat().st_mode & 0o200:
+                if _is_writable(path):
                     return path, decode(path.read_bytes())
                 warn_once(f"{path} is read-only, so new tuning results go to a file beside it.")
             except (UnreadableError, OSError):
                 continue
         raise AssertionError("The file names never run out.")
+
+
+def _is_writable(path: Path) -> bool:
+    """By its mode. A rename would replace a read-only file, but its owner meant it to stay."""
+    return bool(path.stat().st_mode & stat.S_IWUSR)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -38,6 +38,8 @@ _KEYS = {
     "positions": ("max_position_embeddings", "n_positions"),
 }
 """What each size is called in the configs of different model families."""
+_ZERO_IS_NONE = ("experts", "experts_per_token", "expert_mlp", "window")
+_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,8 +74,11 @@ class Model:
         nested: Mapping[str, Any] = next(
             (outer[name] for name in _NESTED if isinstance(outer.get(name), dict)), {}
         )
-        config = {name: value for name, value in {**outer, **nested}.items() if value is not None}
-        keys = {ours: key for ours, names in _KEYS.items() for key in names[::-1] if config.get(key, 0) != 0}
+        config = {
+            name: value for part in (outer, nested) for name, value in part.items() if value is not None
+        }
+        keys = {ours: key for ours, names in _KEYS.items() for key in names[::-1] if key in config}
+        keys = {ours: key for ours, key in keys.items() if config[key] != 0 or ours not in _ZERO_IS_NONE}
         found = {ours: reading.size(config[key], key) for ours, key in keys.items()}
         for needed in ("width", "heads"):
             if needed not in found:
@@ -162,9 +167,6 @@ class Model:
     def decoding_step(self, batch: int, context: int) -> list[Call]:
         keys = min(context, self.sequence or context)
         return [*self.attentions(batch, 1, keys), *self.products(batch).values()] if self.causal else []
-
-
-_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
 
 
 def _head_sizes(config: Mapping[str, Any], found: Mapping[str, int]) -> dict[str, Any]:

@@ -1,0 +1,251 @@
+"""Writes the figures in the docs, and the README's chart, from benchmarks/results.
+
+    python -m benchmarks.generate
+
+It fills each block from `<!-- generated: NAME -->` to `<!-- end -->` in docs/performance.md and README.md.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pallas_kernels.bench.cases import GROUPS
+from pallas_kernels.bench.peers import PEERS
+from pallas_kernels.bench.race import OURS
+from pallas_kernels.bench.results import Results, Row
+
+ROOT = Path(__file__).parents[1]
+PAGES = ("docs/performance.md", "README.md")
+CHART = "docs/speed.svg"
+NOTHING = "Nothing has been measured yet."
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def load(root: Path) -> list[Results]:
+    """The card with the most rows first. It is the one in the chart."""
+    cards = [Results.read(path) for path in sorted(root.glob("benchmarks/results/speed-*.json"))]
+    return sorted(cards, key=lambda results: -len(results.rows))
+
+
+def pages(root: Path) -> dict[Path, str]:
+    """What each page should hold."""
+    cards = load(root)
+    tuning = [json.loads(path.read_text()) for path in sorted(root.glob("benchmarks/results/tuner-*.json"))]
+    blocks = {
+        "summary": [_summary(results) for results in cards],
+        "cases": [_cases(results) for results in cards],
+        "tuner": [_tuner(figures) for figures in tuning],
+        "preflight": [_preflight(figures) for figures in tuning],
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        return match[1] + ("\n\n".join(filter(None, blocks[match[2]])) or NOTHING) + "\n" + match[3]
+
+    paths = [root / page for page in PAGES]
+    return {path: BLOCK.sub(fill, path.read_text(encoding="utf-8")) for path in paths}
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def _sections(results: Results) -> list[tuple[str, list[Row]]]:
+    """The default implementation in bursts comes first."""
+
+    def key(row: Row) -> tuple[bool, str, int]:
+        return bool(row["sustained_seconds"]), row["implementation"] or "", list(GROUPS).index(row["group"])
+
+    sections = []
+    for (is_sustained, implementation, _), grouped in itertools.groupby(sorted(results.rows, key=key), key):
+        rows = list(grouped)
+        title = GROUPS[rows[0]["group"]] + f', `"{implementation}"` by name' * bool(implementation)
+        sections.append((title + ", under sustained load" * is_sustained, rows))
+    return sections
+
+
+def _counts(row: Row) -> bool:
+    """Whether it compares a Pallas kernel of ours with someone else's."""
+    return bool(row.ratio) and row.is_ours and row.baseline != "ours-plain"
+
+
+def _summary(results: Results) -> str:
+    lines = []
+    for title, rows in _sections(results):
+        for pass_name in dict.fromkeys(row["pass"] for row in rows):
+            same = [row for row in rows if row["pass"] == pass_name]
+            if ratios := [row.ratio for row in same if row.ratio and _counts(row)]:
+                figures = (statistics.geometric_mean(ratios), min(ratios), max(ratios))
+                lines.append(
+                    [title, pass_name, f"{len(ratios)} of {len(same)}", *(f"{x:.2f}" for x in figures)]
+                )
+    headings = [results.device_kind, "Pass", "Cases counted", "Geometric mean", "Worst", "Best"]
+    return _table(headings, lines) if lines else ""
+
+
+def _cases(results: Results) -> str:
+    parts = [
+        f"### {results.device_kind}",
+        "\n".join(dict.fromkeys(f"- {_setting(row.entry)}" for row in results.rows)),
+    ]
+    headings = ["Case", "Pass", "Ran", "Time µs", "Rate", "Baseline", "Its µs", "Ratio"]
+    headings += ["Error", "Temporary MB", "Compile s", "Other peers, µs"]
+    for title, rows in _sections(results):
+        parts += [f"#### {title}", _table(headings, map(_cells, rows))]
+    return "\n\n".join(parts)
+
+
+def _setting(entry: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
+    return f"Measured on {entry['date']} at commit `{entry['commit']}`, with {versions}."
+
+
+def _cells(row: Row) -> list[str]:
+    def pair(field: str, form: str, unit: float = 1) -> str:
+        values = (row.of(name or "").get(field) for name in (OURS, row.baseline))
+        return " / ".join("-" if value is None else format(value / unit, form) for value in values)
+
+    def time(name: str | None) -> str:
+        if microseconds := row.time(name):
+            return f"{microseconds:,.1f} ±{row.of(name or '')['spread'] / 2:.1%}"
+        return (
+            "wrong" if row.of(name or "").get("failure", "").startswith("wrong") else "fails" if name else "-"
+        )
+
+    form = "**{:.2f}**" if row.is_ours else "{:.2f}, not a Pallas kernel"
+    others = [name for name in row["contenders"] if name not in (OURS, row.baseline)]
+    return [
+        row["case"],
+        row["pass"],
+        row.implementations,
+        time(OURS),
+        _rate(row),
+        PEERS[row.baseline].about if row.baseline else "none",
+        time(row.baseline),
+        form.format(row.ratio) if row.ratio else "",
+        pair("error", ".0e"),
+        pair("temporary_bytes", ",.0f", 1e6),
+        pair("compile_seconds", ".1f"),
+        "; ".join(f"{PEERS[name].about}: {time(name).split()[0]}" for name in others),
+    ]
+
+
+def _rate(row: Row) -> str:
+    """A case that memory bounds is held against the card's own copy speed."""
+    microseconds = row.time(OURS)
+    if not microseconds:
+        return ""
+    if copying := row.entry.get("copy_bytes_per_second"):
+        moved = row["bytes"] / microseconds * 1e6
+        return f"{moved / 1e12:.2f} TB/s, {moved / copying:.0%} of a copy"
+    return f"{row['flops'] / microseconds / 1e6:.3g} TFLOP/s"
+
+
+def _tuner(figures: dict[str, Any]) -> str:
+    lines = []
+    if problems := figures.get("search", {}).get("problems"):
+        for name, label in (("model", "Cost model alone"), ("online", "Online tuning")):
+            speeds = [problem["grid"] / problem[name] for problem in problems]
+            about = f"{label}, as a share of the grid winner's speed, over {len(speeds)} problems"
+            lines.append([about, f"{statistics.geometric_mean(speeds):.3f} (worst {min(speeds):.3f})"])
+    if layer := figures.get("layer"):
+        first, second = layer["first"], layer["second"]
+        about = (
+            f"Online tuning of a Qwen3-30B-A3B layer, {first['searches']} problems on {first['cores']} cores"
+        )
+        lines.append([about, f"{first['tuning_seconds']:.1f} s"])
+        lines.append(["Problems that the next process tunes", str(second["searches"])])
+        lines.append(
+            ["What a stored result adds to tracing a call", f"{second['lookup_milliseconds']:.2f} ms"]
+        )
+        same = "yes" if second["same_as_explicit"] else "no"
+        lines.append(["It lowers to the same program as that config given by hand", same])
+    settings = dict.fromkeys(_setting(figures[part]) for part in ("search", "layer") if part in figures)
+    return "\n\n".join([_table([figures["device_kind"], "Measured"], lines), *settings]) if lines else ""
+
+
+def _preflight(figures: dict[str, Any]) -> str:
+    if "preflight" not in figures:
+        return ""
+    rows = [
+        [each["case"], f"`{each['kind']}`", f"{each['estimated']:,.0f}", f"{each['measured']:,.0f}"]
+        for each in figures["preflight"]["cases"]
+    ]
+    headings = [figures["device_kind"], "Finding", "Estimated saving µs", "Measured saving µs"]
+    return f"{_table(headings, rows)}\n\n{_setting(figures['preflight'])}"
+
+
+def bars(results: Results) -> list[tuple[str, str, dict[str, float]]]:
+    """For the chart: each case's name, its baseline, and its ratio by pass."""
+    found: dict[str, tuple[str, dict[str, float]]] = {}
+    for row in results.rows:
+        is_default = not (row["implementation"] or row["sustained_seconds"] or row["group"] == "models")
+        if is_default and row.ratio and row.baseline and _counts(row):
+            peer = PEERS[row.baseline].about
+            found.setdefault(row["case"], (peer, {}))[1][row["pass"]] = round(row.ratio, 2)
+    return [(case, peer, ratios) for case, (peer, ratios) in found.items()]
+
+
+def chart_digest(results: Results) -> str:
+    """It is written into the chart, so that a test can tell a stale one without drawing it."""
+    return hashlib.sha256(repr((results.device_kind, bars(results))).encode()).hexdigest()[:16]
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    attention = {row["case"] for row in results.rows if row["call"]["op"] == "attention"}
+    panels = {
+        "Attention": [bar for bar in bars(results) if bar[0] in attention],
+        "Matmul": [bar for bar in bars(results) if bar[0] not in attention],
+    }
+    height = max(map(len, panels.values()))
+    with matplotlib.rc_context({"svg.hashsalt": "speed", "svg.fonttype": "none", "font.size": 9}):
+        figure = Figure(figsize=(11, 1.2 + 0.3 * height), layout="constrained")
+        for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            _draw_panel(axes, title, panel, height)
+        figure.suptitle(f"Speed as a multiple of the peer's, on {results.device_kind}")
+        figure.savefig(path, metadata={"Date": None, "Creator": None, "Description": chart_digest(results)})
+
+
+def _draw_panel(axes: Any, title: str, panel: list[tuple[str, str, dict[str, float]]], height: int) -> None:
+    """The bars grow from 1 on a logarithmic axis, so a loss points left and is as long as an equal gain."""
+    styles = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and backward", "#d9730d", 0.2)}
+    for pass_name, (label, colour, shift) in styles.items():
+        shown = [
+            (index + shift * (len(x) > 1), x[pass_name])
+            for index, (*_, x) in enumerate(panel)
+            if pass_name in x
+        ]
+        axes.barh([y for y, _ in shown], [x - 1 for _, x in shown], 0.38, left=1, color=colour, label=label)
+        for y, ratio in shown:
+            axes.text(max(ratio, 1) * 1.015, y, f"{ratio:.2f}", va="center", fontsize=7.5)
+    ratios = [1.0, *(ratio for *_, by_pass in panel for ratio in by_pass.values())]
+    ticks = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8]
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_yticks(range(len(panel)), [f"{case} vs {peer}" for case, peer, _ in panel])
+    axes.set(title=title, xlim=(min(ratios) * 0.93, max(ratios) * 1.3), ylim=(height - 0.4, -0.6))
+    axes.minorticks_off()
+    axes.axvline(1, color="#444", linewidth=0.8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False)
+    if title == "Attention":
+        axes.legend(frameon=False, loc="upper right")
+
+
+def main(root: Path = ROOT) -> None:
+    for path, text in pages(root).items():
+        path.write_text(text, encoding="utf-8")
+    for results in load(root)[:1]:
+        draw_chart(results, root / CHART)
+
+
+if __name__ == "__main__":
+    main()

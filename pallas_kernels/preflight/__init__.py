@@ -1,0 +1,1 @@
+"""Finds shapes and dtypes that will be slow on a chip, without needing the chip."""

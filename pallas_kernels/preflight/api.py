@@ -1,0 +1,80 @@
+"""`pk.preflight` and `pk.preflight_gemm`."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.hardware.chip import H100, Chip, describe, named
+from pallas_kernels.matmul.problem import canonical_precision
+from pallas_kernels.preflight import rules
+from pallas_kernels.preflight.costs import Product
+from pallas_kernels.preflight.program import Walk, precision_name
+from pallas_kernels.preflight.rules import Finding
+from pallas_kernels.tuner.mode import tuning_mode
+
+
+def preflight(fn: Callable[..., Any], *args: Any, chip: str | None = None) -> list[Finding]:
+    """What will be needlessly slow in `fn(*args)`, worst first. It traces `fn` and runs nothing.
+
+    Args:
+        fn: any JAX or Flax function. Plain `jnp.matmul`, `jnp.einsum` and `lax.dot_general` count too.
+        *args: arrays, `jax.ShapeDtypeStruct`s, or pytrees of them.
+        chip: such as "H100", "L4" or "TPU v5e". By default this machine's accelerator, or else an H100.
+    """
+    target = target_chip(chip)
+    leaves, structure = jax.tree.flatten(args)
+    static = [
+        i for i, x in enumerate(leaves) if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    ]
+
+    def program(arrays: list[Any]) -> None:
+        fn(*jax.tree.unflatten(structure, [leaves[i] if x is None else x for i, x in enumerate(arrays)]))
+
+    with tuning_mode("off"):
+        traced = jax.make_jaxpr(program)([None if i in static else x for i, x in enumerate(leaves)])
+    return Walk(target).findings(traced.jaxpr)
+
+
+def preflight_gemm(
+    m: int,
+    n: int,
+    k: int,
+    dtype: DTypeLike,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    chip: str | None = None,
+) -> list[Finding]:
+    """What will be needlessly slow in the plain JAX product `[m, k] @ [k, n]`, worst first."""
+    for name, size in {"m": m, "n": n, "k": k}.items():
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            raise TypeError(f"{name} must be an int, got {size!r}.")
+        if size < 0:
+            raise ValueError(f"{name} must be at least 0, got {size}.")
+    level = precision_name(canonical_precision(precision))
+    product = Product(m=int(m), n=int(n), k=int(k), dtype=_dtype(dtype), precision=level)
+    place = f"m={m} n={n} k={k}"
+    return rules.gathered((finding, place, 1) for finding in rules.of_product(product, target_chip(chip)))
+
+
+def _dtype(dtype: DTypeLike) -> jnp.dtype:
+    from pallas_kernels.workloads.reading import dtype_name
+
+    try:
+        checked = jnp.dtype(dtype)
+    except TypeError:
+        return jnp.dtype(dtype_name(dtype))
+    if dtype is None or not jnp.issubdtype(checked, jnp.number):
+        raise TypeError(f"dtype must be a type of numbers, such as jnp.bfloat16, got {dtype!r}.")
+    return checked
+
+
+def target_chip(name: str | None) -> Chip:
+    if name is not None:
+        return named(name)
+    here = describe(jax.local_devices()[0])
+    return H100 if here.platform == "cpu" else here

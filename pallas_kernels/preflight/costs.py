@@ -1,0 +1,117 @@
+"""Roughly how long a matrix product takes on a chip."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+
+from pallas_kernels.hardware.chip import Chip
+
+SUSTAINED_COMPUTE = 0.83
+SUSTAINED_BANDWIDTH = 0.85
+"""The shares of the nominal rates that large products reach."""
+LAUNCH_MICROSECONDS = 3.0
+ALIGNMENT_BYTES = 16
+"""A GPU's fast copies need rows that start at multiples of this."""
+UNALIGNED_SPEED = {1: 0.33, 2: 0.33, 3: 0.18}
+"""Of the library, by how many of the two factors and the result have unaligned rows."""
+TILES = {(128, 256): 1.0, (256, 128): 1.0, (128, 128): 0.92, (64, 128): 0.7, (64, 64): 0.5}
+"""The tiles that a GPU library picks from, with their speeds. Smaller ones load more for each product."""
+TPU_TILES = {(8, 128): 1.0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product:
+    m: int
+    n: int
+    k: int
+    dtype: jnp.dtype
+    batch: int = 1
+    groups: int = 1
+    """The rows are divided among this many right factors."""
+    precision: str = "default"
+    minor_sides: tuple[str, str, str] = ("k", "n", "n")
+    """Which side is contiguous in the left factor, the right factor and the result."""
+    is_ours: bool = False
+    """It goes through this package, which pads an unaligned operand instead of reading it slowly."""
+    counts_as_aligned: bool = False
+    """So that another finding does not count what alignment costs a second time."""
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} times " if self.batch > 1 else ""
+        return f"{batch}[{self.m}, {self.k}] @ [{self.k}, {self.n}] in {self.dtype}"
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.batch * self.m * self.n * self.k
+
+    @property
+    def operand_bytes(self) -> tuple[int, ...]:
+        elements = self.m * self.k, min(self.groups, self.m) * self.k * self.n, self.m * self.n
+        return tuple(self.batch * self.dtype.itemsize * count for count in elements)
+
+    def is_unaligned(self, side: str) -> bool:
+        size = getattr(self, side)
+        is_odd = size > 1 and size * self.dtype.itemsize % ALIGNMENT_BYTES != 0
+        return is_odd and side in self.minor_sides and not self.counts_as_aligned
+
+
+@dataclasses.dataclass(frozen=True)
+class Waves:
+    """A GPU works on one tile per core at a time, so the last wave takes as long as a full one."""
+
+    tile: tuple[int, int]
+    tiles: int
+    cores: int
+    microseconds: float
+
+    @property
+    def count(self) -> int:
+        return math.ceil(self.tiles / self.cores)
+
+    @property
+    def in_last(self) -> int:
+        return (self.tiles - 1) % self.cores + 1
+
+
+def flops_per_microsecond(product: Product, chip: Chip) -> float:
+    bits, is_tpu = 8 * product.dtype.itemsize, chip.platform == "tpu"
+    if bits <= 16 or chip.platform == "cpu":
+        share = 2.0 if bits <= 8 else 1.0
+    elif bits == 32 and product.precision == "default":
+        share = 1.0 if is_tpu else 0.5  # One bf16 pass, or TF32.
+    elif bits == 32 and product.precision == "high":
+        share = 1 / 3 if is_tpu else 0.5
+    else:
+        share = 1 / 6 if is_tpu else 1 / 16  # Six bf16 passes, or no tensor cores.
+    return chip.flops * SUSTAINED_COMPUTE * share / 1e6
+
+
+def moving_microseconds(size_bytes: float, chip: Chip) -> float:
+    return 1e6 * size_bytes / (chip.bandwidth * SUSTAINED_BANDWIDTH)
+
+
+def waves(product: Product, chip: Chip) -> Waves:
+    """With the tile that finishes soonest."""
+    options = []
+    for (rows, columns), speed in (TPU_TILES if chip.platform == "tpu" else TILES).items():
+        tiles = product.batch * math.ceil(product.m / rows) * math.ceil(product.n / columns)
+        one = 2 * rows * columns * product.k * chip.cores / (flops_per_microsecond(product, chip) * speed)
+        # With too few tiles to go round, a library splits k among the idle cores.
+        splits = max(1, min(chip.cores // tiles, product.k // 512))
+        options.append(
+            Waves((rows, columns), tiles, chip.cores, math.ceil(tiles / chip.cores) * one / splits)
+        )
+    return min(options, key=lambda option: option.microseconds)
+
+
+def microseconds(product: Product, chip: Chip) -> float:
+    computing = waves(product, chip).microseconds
+    moving = moving_microseconds(sum(product.operand_bytes), chip)
+    sizes = zip(product.minor_sides, product.operand_bytes, strict=True)
+    unaligned = [size for side, size in sizes if product.is_unaligned(side)]
+    if product.is_ours or chip.platform not in ("cuda", "rocm"):
+        return LAUNCH_MICROSECONDS + max(computing, moving) + moving_microseconds(2 * sum(unaligned), chip)
+    if unaligned:
+        computing, moving = computing / UNALIGNED_SPEED[len(unaligned)], moving * 1.5
+    return LAUNCH_MICROSECONDS + max(computing, moving)

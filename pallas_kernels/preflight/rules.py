@@ -1,0 +1,182 @@
+"""What is worth a warning, what it costs, and what to do about it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.preflight import costs
+from pallas_kernels.preflight.costs import Product
+
+type Kind = Literal["unaligned", "precision", "few_rows", "last_wave", "shared_input", "score_matrix"]
+
+GOOD_MULTIPLE = 64
+"""Whole cache lines in 16 bits, and whole blocks of most kernels."""
+BFLOAT16 = jnp.dtype(jnp.bfloat16)
+BYTES_PER_SCORE = 12
+"""A score is written and read in float32, and then its weight in 16 bits."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: Kind
+    message: str
+    fix: str
+    wasted_microseconds: float
+    """An estimate of what the fix would save, over all `count` times that it occurs."""
+    place: str = ""
+    count: int = 1
+
+    def __str__(self) -> str:
+        place = f"{self.place}: " if self.place else ""
+        times = f" over {self.count} calls" if self.count > 1 else ""
+        return f"{place}{self.message} It costs about {self.wasted_microseconds:,.0f} µs{times}. {self.fix}"
+
+
+def gathered(findings: Iterable[tuple[Finding, str, int]]) -> list[Finding]:
+    """Worst first, from findings with their places and counts. Repeats at one place add up."""
+    counts: dict[Finding, int] = {}
+    for finding, place, count in findings:
+        placed = dataclasses.replace(finding, place=place)
+        counts[placed] = counts.get(placed, 0) + count
+    totals = [
+        dataclasses.replace(finding, count=count, wasted_microseconds=finding.wasted_microseconds * count)
+        for finding, count in counts.items()
+        if count and finding.wasted_microseconds > 0
+    ]
+    return sorted(totals, key=lambda finding: finding.wasted_microseconds, reverse=True)
+
+
+def of_product(product: Product, chip: Chip) -> Iterator[Finding]:
+    if not product.flops:
+        return
+    for rule in (_unaligned, _precision, _few_rows, _last_wave):
+        yield from rule(product, chip)
+
+
+def _saving(product: Product, chip: Chip, **changes: Any) -> float:
+    better = dataclasses.replace(product, **changes)
+    return costs.microseconds(product, chip) - costs.microseconds(better, chip)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _unaligned(product: Product, chip: Chip) -> Iterator[Finding]:
+    least = max(1, costs.ALIGNMENT_BYTES // product.dtype.itemsize)
+    sizes = {side: getattr(product, side) for side in "mnk" if product.is_unaligned(side)}
+    if not sizes:
+        return
+    good = {side: _round_up(size, GOOD_MULTIPLE if size > 512 else least) for side, size in sizes.items()}
+    advice = []
+    for size, better in dict(zip(sizes.values(), good.values(), strict=True)).items():
+        smaller = size // GOOD_MULTIPLE * GOOD_MULTIPLE
+        notes = [f"at least {_round_up(size, least)}"] * (_round_up(size, least) < better)
+        notes += [f"or trim it to {smaller}"] * (size - smaller < size / 100)
+        advice.append(f"{size} to {better}" + (f" ({', '.join(notes)})" if notes else ""))
+    sides = " and ".join(f"{side}={size}" for side, size in sizes.items())
+    yield Finding(
+        kind="unaligned",
+        message=f"{product} has {sides}, not a multiple of {least}.",
+        fix=f"Pad {' and '.join(advice)}.",
+        wasted_microseconds=_saving(product, chip, **good),
+    )
+
+
+def _precision(product: Product, chip: Chip) -> Iterator[Finding]:
+    if (
+        not jnp.issubdtype(product.dtype, jnp.floating)
+        or product.dtype.itemsize < 4
+        or chip.platform == "cpu"
+    ):
+        return
+    level = "" if product.precision == "default" else f" at precision {product.precision!r}"
+    fix = "Cast both factors to bfloat16 if three digits will do; the sum stays in float32."
+    if level and (saving := _saving(product, chip, precision="default")) > 0:
+        fix += f" The default precision alone saves about {saving:,.0f} µs a call."
+    aligned = dataclasses.replace(product, counts_as_aligned=True)
+    yield Finding(
+        kind="precision",
+        message=f"{product}{level} is slower than in bfloat16.",
+        fix=fix,
+        wasted_microseconds=_saving(aligned, chip, dtype=BFLOAT16, precision="default"),
+    )
+
+
+def _few_rows(product: Product, chip: Chip) -> Iterator[Finding]:
+    """Below the ridge, reading the other factor takes longer than multiplying by it."""
+    rate = costs.flops_per_microsecond(product, chip)
+    ridge = rate * costs.moving_microseconds(product.dtype.itemsize, chip) / 2
+    rows, enough = math.ceil(product.m / product.groups), max(8, 1 << round(math.log2(max(ridge, 1))))
+    if rows > enough // 4 or product.m > product.n * product.groups:
+        return
+    aligned = dataclasses.replace(product, counts_as_aligned=True)
+    fuller = costs.microseconds(dataclasses.replace(aligned, m=enough * product.groups), chip)
+    each = " for each group" if product.groups > 1 else ""
+    yield Finding(
+        kind="few_rows",
+        message=f"{product} has {'a batch of 1 row' if rows == 1 else f'only {rows} rows'}{each}, "
+        "too few to fill the chip.",
+        fix=f"Batch about {enough} rows{each}, which takes little longer, or quantize the weights.",
+        wasted_microseconds=costs.microseconds(aligned, chip) - fuller * rows / enough,
+    )
+
+
+def _last_wave(product: Product, chip: Chip) -> Iterator[Finding]:
+    waves = costs.waves(product, chip)
+    if chip.platform not in ("cuda", "rocm") or not 1 < waves.count <= 8 or waves.in_last > chip.cores / 3:
+        return
+    whole_waves = (waves.count - 1) * chip.cores
+    row_tiles = whole_waves // (product.batch * math.ceil(product.n / waves.tile[1]))
+    fitting = f", as m={row_tiles * waves.tile[0]} does" if row_tiles else ""
+    idle = 1 - waves.tiles / (waves.count * chip.cores)
+    busy = max(waves.microseconds * (1 - idle), costs.moving_microseconds(sum(product.operand_bytes), chip))
+    yield Finding(
+        kind="last_wave",
+        message=f"{product} takes {waves.count} waves of {waves.tile[0]}x{waves.tile[1]} tiles, and the last "
+        f"fills only {waves.in_last} of {chip.cores} cores.",
+        fix=f"Choose sizes that fill whole waves{fitting}.",
+        wasted_microseconds=waves.microseconds - busy,
+    )
+
+
+def of_shared_input(products: Sequence[Product], chip: Chip) -> Finding:
+    """Products with one left factor."""
+    first, widths = products[0], [product.n for product in products]
+    joined = dataclasses.replace(first, n=sum(widths))
+    apart = sum(costs.microseconds(product, chip) for product in products)
+    return Finding(
+        kind="shared_input",
+        message=f"{len(products)} products read the same [{first.m}, {first.k}] input, "
+        f"with widths {', '.join(map(str, widths))}.",
+        fix=f"Store their weights as one [{first.k}, {joined.n}] matrix and split the result, "
+        "or use pk.gated_matmul for a gated MLP.",
+        wasted_microseconds=max(apart - costs.microseconds(joined, chip), costs.LAUNCH_MICROSECONDS),
+    )
+
+
+def of_score_matrix(scores: Product, chip: Chip) -> Finding:
+    count = scores.batch * scores.m * scores.n
+    return Finding(
+        kind="score_matrix",
+        message=f"Attention builds all {scores.batch} x {scores.m} x {scores.n} scores, "
+        f"{4 * count / 1e6:,.1f} MB in float32.",
+        fix="Use pk.flash_attention, which never stores them.",
+        wasted_microseconds=costs.moving_microseconds(BYTES_PER_SCORE * count, chip),
+    )
+
+
+def of_flash_attention(flops: float, dtype: jnp.dtype, precision: str, chip: Chip) -> Iterator[Finding]:
+    if dtype.itemsize >= 4 and chip.platform != "cpu":
+        wide, narrow = (Product(m=1, n=1, k=1, dtype=each, precision=precision) for each in (dtype, BFLOAT16))
+        slow, fast = (flops / costs.flops_per_microsecond(each, chip) for each in (wide, narrow))
+        yield Finding(
+            kind="precision",
+            message=f"Attention in {dtype} is slower than in bfloat16.",
+            fix="Cast the queries, keys and values to bfloat16; the softmax stays in float32.",
+            wasted_microseconds=slow - fast,
+        )

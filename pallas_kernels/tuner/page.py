@@ -1,0 +1,199 @@
+"""A tuning report as one HTML page, with no scripts and nothing to fetch."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.tuner.outcome import Outcome, Trial, TuningReport, cells
+from pallas_kernels.tuner.results import describe
+
+STYLE = """
+:root { color-scheme: light dark; --ours: #1f6feb; --library: #d9730d; --line: #8884; --faint: #777 }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.2rem } h3 { font-size: 1rem; margin: 2rem 0 .5rem; overflow-wrap: anywhere }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid var(--line) }
+.number { text-align: right; white-space: nowrap } .faint, caption { color: var(--faint) }
+a { color: inherit } caption { text-align: left; caption-side: bottom; padding: .3rem 0; min-width: 22rem }
+.bars { min-width: 9rem } .bars div { height: .5rem; margin: 2px 0; background: var(--ours) }
+.bars .library { background: var(--library) }
+.heat td, .heat th { text-align: center; border: 2px solid Canvas; min-width: 3.5rem }
+.heat td[style] { color: #111 } .heat .won { outline: 2px solid CanvasText; outline-offset: -2px }
+.key { display: inline-block; width: .7em; height: .7em; margin-right: .3em; background: var(--ours) }
+.key.library { background: var(--library) } summary { cursor: pointer; margin: .5rem 0 }
+svg { width: 100%; max-width: 46rem; font-size: 12px } svg text { fill: currentColor }
+"""
+KEY = '<span class="key"></span>the winner &nbsp; <span class="key library"></span>the library, untuned'
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 720, 360, 64, 44, 14
+
+
+def render(report: TuningReport) -> str:
+    numbered = list(enumerate(report.outcomes, start=1))
+    chips = dict.fromkeys(outcome.chip for outcome in report.outcomes)
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8"><title>Tuning report</title>',
+            f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style>',
+            f"<h1>Tuning report</h1><p>{escape(report.summary)}</p>",
+            f"<h2>Beside the library</h2><p>Speed of {KEY}</p>{_overview(numbered)}",
+            *(_roofline(chip, [pair for pair in numbered if pair[1].chip == chip]) for chip in chips),
+            "<h2>Candidates</h2>",
+            *(_section(number, outcome) for number, outcome in numbered),
+            "</html>\n",
+        ]
+    )
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int]) -> str:
+    """The cells are HTML."""
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        kinds = [' class="number"' * (column in numbers) for column in range(len(row))]
+        return "<tr>" + "".join(f"<{tag}{kind}>{cell}</{tag}>" for kind, cell in zip(kinds, row, strict=True))
+
+    body = "\n".join(line("td", row) for row in rows)
+    return f'<div class="scroll"><table>{line("th", headings)}\n{body}</table></div>'
+
+
+def _overview(numbered: Sequence[tuple[int, Outcome]]) -> str:
+    rows = []
+    for number, outcome in numbered:
+        title, *rest = map(escape, cells(outcome))
+        times = {kind: trial.microseconds for kind, trial in _contenders(outcome) if trial.microseconds}
+        bars = "".join(
+            f'<div class="{kind}" style="width: {min(times.values()) / time:.0%}"></div>'
+            for kind, time in times.items()
+        )
+        rows.append(
+            [str(number), f'<a href="#p{number}">{title}</a>', *rest, f'<div class="bars">{bars}</div>']
+        )
+    headings = ["", "Problem", "Config", "Time µs", "TFLOP/s", "Library µs", "Ratio", "Speed"]
+    return _table(headings, rows, numbers=(0, 3, 4, 5, 6))
+
+
+def _contenders(outcome: Outcome) -> list[tuple[str, Trial]]:
+    return [
+        (kind, trial) for kind, trial in (("ours", outcome.winner), ("library", outcome.library)) if trial
+    ]
+
+
+def _roofline(chip: Chip, numbered: Sequence[tuple[int, Outcome]]) -> str:
+    """Speed against operations per byte, on logarithmic axes, under the chip's two nominal limits."""
+    points = [
+        (outcome.flops / outcome.bytes_moved, outcome.teraflops(trial), kind, number, outcome.title)
+        for number, outcome in numbered
+        if outcome.flops
+        for kind, trial in reversed(_contenders(outcome))
+    ]
+    if not points:
+        return ""
+    peak, ridge = chip.flops / 1e12, chip.flops / chip.bandwidth
+    across = _decades([ridge / 2, ridge * 2, *(point[0] for point in points)])
+    up = _decades([peak * 1.2, peak * 10 ** across[0] / ridge, *(point[1] for point in points)])
+
+    def x(value: float) -> float:
+        return round(
+            LEFT + (math.log10(value) - across[0]) / (len(across) - 1) * (WIDTH - LEFT - 2 * MARGIN), 1
+        )
+
+    def y(value: float) -> float:
+        share = (math.log10(value) - up[0]) / (len(up) - 1)
+        return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - MARGIN), 1)
+
+    left, right, floor = 10.0 ** across[0], 10.0 ** across[-1], HEIGHT - BOTTOM
+    parts = []
+    for value in (10.0**power for power in across):
+        parts.append(f'<path d="M{x(value)} {MARGIN}V{floor}" stroke="var(--line)"/>')
+        parts.append(f'<text x="{x(value)}" y="{floor + 16}" text-anchor="middle">{value:g}</text>')
+    for value in (10.0**power for power in up):
+        parts.append(f'<path d="M{LEFT} {y(value)}H{x(right)}" stroke="var(--line)"/>')
+        parts.append(f'<text x="{LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{value:g}</text>')
+    roof = f"M{LEFT} {y(peak * left / ridge)}L{x(ridge)} {y(peak)}H{x(right)}"
+    parts.append(f'<path d="{roof}" fill="none" stroke="currentColor" stroke-width="1.5"/>')
+    for intensity, speed, kind, number, title in points:
+        place, label = (
+            f'cx="{x(intensity)}" cy="{y(speed)}"',
+            escape(f"{number}. {title}: {speed:.3g} TFLOP/s"),
+        )
+        radius = 4 if kind == "ours" else 6
+        parts.append(f'<circle {place} r="{radius}" fill="var(--{kind})"><title>{label}</title></circle>')
+        if kind == "ours" and len(numbered) <= 12:
+            parts.append(f'<text x="{x(intensity) + 8}" y="{y(speed) + 14}">{number}</text>')
+    parts.append(f'<text x="{WIDTH / 2}" y="{HEIGHT - 6}" text-anchor="middle">operations per byte</text>')
+    parts.append(
+        f'<text transform="translate(12 {floor / 2}) rotate(-90)" text-anchor="middle">TFLOP/s</text>'
+    )
+    return (
+        f"<h2>Roofline of {escape(chip.kind)}</h2><p>{KEY}. The line is the nominal limit: "
+        f"{chip.bandwidth / 1e9:,.0f} GB/s, and {peak:g} TFLOP/s in 16 bits.</p>"
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Roofline">{"".join(parts)}</svg>'
+    )
+
+
+def _decades(values: Sequence[float]) -> range:
+    return range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
+
+
+def _section(number: int, outcome: Outcome) -> str:
+    heading = f'<h3 id="p{number}">{number}. {escape(outcome.title)}</h3>'
+    note = "" if outcome.winner else f"<p>{escape(outcome.explanation)}</p>"
+    if outcome.status == "stored":
+        note = '<p class="faint">Tuned earlier, so only the best candidates are known.</p>'
+    if not outcome.trials:
+        return heading + note
+    kernels = dict.fromkeys(trial.kernel for trial in outcome.trials)
+    maps = [
+        _heat_map([trial for trial in outcome.trials if trial.kernel == each], outcome) for each in kernels
+    ]
+    rows = [
+        [
+            escape(trial.kernel),
+            escape(describe(trial.config)) + ' <span class="faint">(default)</span>' * trial.is_default,
+            f"{trial.microseconds:,.1f}" if trial.microseconds else "",
+            escape(trial.verdict),
+        ]
+        for trial in outcome.trials
+    ]
+    table = _table(["Kernel", "Config", "Time µs", "Verdict"], rows, numbers=(2,))
+    rejected = sum(not trial.microseconds for trial in outcome.trials)
+    summary = f"<summary>{len(rows)} candidates, {rejected} rejected</summary>"
+    return f"{heading}{note}{''.join(maps)}<details{' open' * (len(rows) <= 8)}>{summary}{table}</details>"
+
+
+def _heat_map(trials: Sequence[Trial], outcome: Outcome) -> str:
+    """Over two knobs that vary, block sizes if there are any. A cell holds the best over the other knobs."""
+    values = {name: {trial.config.get(name) for trial in trials} for name in trials[0].config}
+    varying = sorted((name for name in values if len(values[name]) > 1), key=lambda name: "block" not in name)
+    if not varying or not outcome.winner or not outcome.winner.microseconds:
+        return ""
+    down, across = varying[:2] if len(varying) > 1 else ("", varying[0])
+    rows, columns = (sorted(values.get(name, [None]), key=_in_order) for name in (down, across))
+    lines = [f"<tr><th>{escape(f'{down} ↓ ' * bool(down) + across)} →" + "".join(map(_heading, columns))]
+    for row in rows:
+        in_row = [trial for trial in trials if trial.config.get(down) == row]
+        found = ([trial for trial in in_row if trial.config.get(across) == column] for column in columns)
+        lines.append(f"<tr>{_heading(row)}" + "".join(_cell(each, outcome.winner) for each in found))
+    caption = f"<caption>{escape(trials[0].kernel)}: speed as a share of the winner's</caption>"
+    return f'<div class="scroll"><table class="heat">{caption}{"".join(lines)}</table></div>'
+
+
+def _in_order(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, str(value))
+
+
+def _heading(value: object) -> str:
+    return f"<th>{escape('' if value is None else str(value))}"
+
+
+def _cell(trials: Sequence[Trial], winner: Trial) -> str:
+    """`trials` are in order of merit."""
+    if not trials:
+        return "<td>"
+    best, tip = trials[0], escape(f"{describe(trials[0].config)}: {trials[0].verdict}")
+    if not best.microseconds or not winner.microseconds:
+        return f'<td class="faint" title="{tip}">rejected'
+    share = winner.microseconds / best.microseconds
+    lightness = 97 - 40 * min(share, 1) ** 3
+    marked = ' class="won"' * (best is winner)
+    return f'<td{marked} style="background: hsl(212 90% {lightness:.0f}%)" title="{tip}">{share:.0%}'

@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+
+from benchmarks import generate
+from pallas_kernels.bench import cases, race
+from pallas_kernels.bench.results import Results, Row
+
+SETTING = {"date": "2000-01-01", "commit": "abc", "versions": {"jax": "1"}}
+
+
+def test_the_docs_are_in_step_with_the_results():
+    advice = "run `python -m benchmarks.generate`"
+    for path, text in generate.pages(generate.ROOT).items():
+        assert path.read_text(encoding="utf-8") == text, advice
+    for results in generate.load(generate.ROOT)[:1]:
+        assert generate.chart_digest(results) in (generate.ROOT / generate.CHART).read_text(), advice
+
+
+def row(name, kernel, ours, **peers):
+    (case,) = cases.select([name])
+    contenders = {
+        peer.replace("_", "-"): {"microseconds": time, "spread": 0.02}
+        if time
+        else {"failure": "wrong result"}
+        for peer, time in {race.OURS: ours, **peers}.items()
+    }
+    ran = [{"kernel": kernel, "is_library": kernel.startswith("xla")}]
+    return Row(
+        race.describe_row(race.Job(case, case.baseline)) | {"ran": ran, "contenders": contenders} | SETTING
+    )
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for page in generate.PAGES:
+        shutil.copy(generate.ROOT / page, tmp_path / page)
+    rows = [
+        row("cube-1024", "hopper/Matmul", 10, xla=40),
+        row("cube-2048", "hopper/Matmul", 10, xla=10),
+        row("cube-4096", "xla/Matmul", 10, xla=90),
+        row("cube-8192", "hopper/Matmul", None, xla=90),
+        row("softcap-8k:training", "hopper/Forward", 10, tokamax_mosaic=None, tokamax_triton=15),
+        row("alibi-4k:forward", "hopper/Forward", 10, ours_plain=9),
+    ]
+    Results("A card", rows).write(tmp_path / "benchmarks/results/speed-card.json")
+    search = {"problems": [{"model": 10, "online": 9, "grid": 9}], **SETTING}
+    (tmp_path / "benchmarks/results/tuner-card.json").write_text(
+        json.dumps({"device_kind": "A card", "search": search})
+    )
+    return tmp_path
+
+
+def test_only_our_own_kernels_against_others_count(project):
+    page = generate.pages(project)[project / "docs/performance.md"]
+    assert "| Plain matmul | forward | 2 of 4 | 2.00 | 1.00 | 4.00 |" in page
+    assert "| Attention variants | forward |" not in page
+    assert "9.00, not a Pallas kernel" in page
+    assert "| tokamax Triton | 15.0 ±1.0% | **1.50** |" in page
+    assert "tokamax Mosaic: wrong" in page
+    assert "| 0.900 (worst 0.900) |" in page
+    assert [case for case, *_ in generate.bars(generate.load(project)[0])] == [
+        "softcap-8k",
+        "cube-1024",
+        "cube-2048",
+    ]
+
+
+def test_the_chart_carries_the_digest_of_its_figures(project):
+    pytest.importorskip("matplotlib")
+    generate.main(project)
+    chart = (project / generate.CHART).read_text()
+    assert generate.chart_digest(generate.load(project)[0]) in chart
+    assert "cube-1024 vs XLA" in chart

@@ -1,0 +1,165 @@
+import inspect
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.cli import main
+
+
+def array(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def kinds(findings):
+    return [finding.kind for finding in findings]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("arguments", "expected", "advice"),
+    [
+        ((8192, 4096, 4096, "bfloat16"), [], ""),
+        ((8191, 4096, 4096, jnp.float16), [], ""),  # Rows need no alignment.
+        ((0, 4099, 4099, "bfloat16"), [], ""),
+        ((8192, 4099, 4099, "BF16"), ["unaligned"], "Pad 4099 to 4160 (at least 4104, or trim it to 4096)."),
+        ((8192, 4096, 4096, jnp.float32), ["precision"], "bfloat16"),
+        ((1, 14336, 4096, "bfloat16"), ["few_rows"], "Batch about 256 rows"),
+        ((128 * 133, 256, 8192, "bfloat16"), ["last_wave"], "as m=16896 does"),
+    ],
+)
+def test_a_products_faults(arguments, expected, advice):
+    findings = pk.preflight_gemm(*arguments, chip="H100")
+    assert kinds(findings) == expected
+    assert all(advice in finding.fix and finding.wasted_microseconds > 0 for finding in findings)
+
+
+def test_following_the_advice_clears_the_finding():
+    assert not pk.preflight_gemm(8192, 4160, 4160, "bfloat16", chip="H100")
+    assert not pk.preflight_gemm(16896, 256, 8192, "bfloat16", chip="H100")
+
+
+def test_costs_depend_on_the_precision_and_the_card():
+    def waste(**options):
+        return pk.preflight_gemm(8192, 4096, 4096, "float32", **options)[0].wasted_microseconds
+
+    assert waste(chip="H100", precision="highest") > 5 * waste(chip="H100")
+    assert waste(chip="L4") > 5 * waste(chip="H100")
+    with jax.default_matmul_precision("highest"):
+        assert waste(chip="H100") == waste(chip="H100", precision="highest")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        ((-1, 8, 8, "float32"), {}, "m must be at least 0"),
+        ((8, 8.5, 8, "float32"), {}, "n must be an int"),
+        ((8, 8, 8, "float7"), {}, "dtype must be one of"),
+        ((8, 8, 8, "float32"), {"chip": "H1000"}, "Unknown chip"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        pk.preflight_gemm(*arguments, **options)
+
+
+@pytest.mark.quick
+def test_findings_come_worst_first_with_the_users_line_and_the_loops_count():
+    line = inspect.currentframe().f_lineno
+
+    def model(x, odd, stacked):
+        y = jnp.einsum("btd,df->btf", x, odd)
+        return y, jax.lax.scan(jax.checkpoint(lambda h, w: (h @ w, None)), x.astype("float32"), stacked)
+
+    arguments = array(2, 4096, 4096), array(4096, 4099), array(32, 4096, 4096, dtype="float32")
+    findings = pk.preflight(jax.jit(model), *arguments, chip="H100")
+    assert [(each.kind, each.count) for each in findings] == [("precision", 32), ("unaligned", 1)]
+    assert [each.place.split(" in ")[0] for each in findings] == [f"{__file__}:{line + x}" for x in (4, 3)]
+
+
+def test_two_calls_of_one_cached_function_get_their_own_lines():
+    def model(x, y, w):
+        first = jnp.einsum("md,df->mf", x, w)
+        second = jnp.einsum("md,df->mf", y, w)
+        return first, second
+
+    findings = pk.preflight(model, array(8192, 4096), array(8192, 4096), array(4096, 4099), chip="H100")
+    assert len({finding.place for finding in findings}) == 2
+
+
+def test_our_own_matmul_pays_less_for_odd_sides_and_vmap_counts_as_rows():
+    odd = array(8192, 4099), array(4099, 4099)
+    ours, plain = (pk.preflight(fn, *odd, chip="H100")[0] for fn in (pk.matmul, jnp.matmul))
+    assert ours.wasted_microseconds < plain.wasted_microseconds / 5
+    assert kinds(pk.preflight(pk.matmul, array(4096), array(4096, 4096), chip="H100")) == ["few_rows"]
+    for fn in (pk.matmul, jnp.matmul):
+        assert not pk.preflight(jax.vmap(fn, (0, None)), array(8192, 4096), array(4096, 4096), chip="H100")
+
+
+def by_hand(q, k, v):
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8), v)
+
+
+@pytest.mark.parametrize(
+    ("attend", "count"),
+    [
+        (by_hand, 1),
+        (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), 1),
+        (jax.grad(lambda *qkv: by_hand(*qkv).astype("float32").sum()), 1),
+        (pk.flash_attention, 0),
+        (lambda *qkv: pk.flash_attention(*qkv, implementation="xla"), 0),
+    ],
+)
+def test_attention_that_builds_its_scores(attend, count):
+    with jax.numpy_dtype_promotion("standard"):
+        findings = pk.preflight(attend, *[array(2, 2048, 8, 64)] * 3, chip="H100")
+    assert ["16 x 2048 x 2048" in each.message for each in findings if each.kind == "score_matrix"] == [
+        True
+    ] * count
+
+
+def test_a_softmax_over_the_vocabulary_is_not_attention():
+    def loss(w, x):
+        return jax.nn.log_softmax(x @ w)[:, 0].astype("float32").sum()
+
+    assert not pk.preflight(jax.grad(loss, (0, 1)), array(256, 32768), array(32768, 256), chip="H100")
+
+
+def test_a_flax_attention_layer():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = nnx.eval_shape(
+        lambda: nnx.MultiHeadAttention(8, 1024, dtype=jnp.bfloat16, decode=False, rngs=nnx.Rngs(0))
+    )
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        findings = pk.preflight(
+            lambda layer, x: layer(x), layer, array(4, 2048, 1024, dtype="float32"), chip="H100"
+        )
+    assert kinds(findings) == ["score_matrix", "shared_input"]
+    assert "one [1024, 3072] matrix" in findings[1].fix
+    assert all(finding.place.startswith(__file__) for finding in findings)
+
+
+def test_products_of_different_inputs_or_branches_are_not_joined():
+    def model(x, first, second, flag):
+        return (x @ first) @ second, jax.lax.cond(flag, lambda: x @ first, lambda: x @ second)
+
+    assert not pk.preflight(
+        model, array(8192, 4096), *[array(4096, 4096)] * 2, array(dtype=bool), chip="H100"
+    )
+
+
+def test_the_command_names_the_setting_and_fails_only_on_what_matters(tmp_path, capsys):
+    config = {"hidden_size": 4096, "num_attention_heads": 32, "head_dim": 128, "intermediate_size": 14336}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config))
+    assert main(["preflight", str(tmp_path), "--chip", "H100"]) == 0
+    assert "No findings" in capsys.readouterr().out
+    path.write_text(json.dumps(config | {"hidden_size": 4099}))
+    assert main(["preflight", str(path), "--chip", "h200", "--json"]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["chip"], printed["passes"]) == ("NVIDIA H200", False)
+    assert printed["findings"][0]["place"] == "config.json, MLP up (hidden_size, intermediate_size)"
+    assert main(["preflight", str(path), "--fail-above", "90"]) == 0
+    assert main(["preflight", str(tmp_path / "absent.json")]) == 2

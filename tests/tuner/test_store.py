@@ -1,0 +1,212 @@
+import concurrent.futures
+import dataclasses
+import json
+import multiprocessing
+import pathlib
+import warnings
+
+import pytest
+
+from pallas_kernels.cli import main
+from pallas_kernels.dispatch.choice import choose
+from pallas_kernels.hardware.chip import CPU
+from pallas_kernels.tuner import results, store
+from pallas_kernels.tuner.mode import Mode
+from pallas_kernels.tuner.results import Choice, Result
+from tests.support.tunable import Blocks, problem
+
+SAMPLES = pathlib.Path(__file__).parent / "samples"
+pytestmark = pytest.mark.usefixtures("fake")
+
+
+def result(rows, block=64, *, version=1, kernel="triton/Ours", is_default=False, knobs=None, **changes):
+    config = knobs or {"block": block, "stages": 2}
+    best = Choice(kernel=kernel, version=version, config=config, microseconds=8, is_default=is_default)
+    found = Result(
+        device_kind="cpu",
+        operation="doubling",
+        pass_name="forward",
+        signature=problem(rows).signature(),
+        bucket=problem(rows).bucketed().signature(),
+        search="grid",
+        choices=(best,),
+    )
+    return dataclasses.replace(found, **changes)
+
+
+def chosen(rows, width=4, mode="cached", **options):
+    choice = choose(problem(rows, width), CPU, mode=Mode(mode), **options)
+    return choice.config.block, choice.source
+
+
+def file_of(*found, **header):
+    return json.dumps(json.loads(results.encode(each.to_entry() for each in found)) | header)
+
+
+@pytest.mark.quick
+def test_the_order_is_config_then_own_results_then_tables_then_nearby_then_the_model(monkeypatch):
+    assert chosen(48) == (128, "cost model")
+    store.user().save([result(50, 32)])
+    assert chosen(48) == (32, "a nearby shape (rows=50) in your tuning results")
+    monkeypatch.setattr(store, "shipped", lambda: [result(48, 16)])
+    assert chosen(48) == (16, "the shipped tables")
+    store.user().save([result(48, 64)])
+    assert chosen(48) == (64, "your tuning results")
+    assert chosen(48, knobs=(("block", 32),)) == (32, "config")
+    assert chosen(48, mode="off") == (128, "cost model")
+
+
+def test_nearby_means_another_token_count_within_a_factor_of_two():
+    store.user().save([result(48, 64), result(100, 32), result(512, 64, device_kind="NVIDIA L4")])
+    assert [chosen(rows)[0] for rows in (20, 30, 60, 65, 199, 201, 512)] == [128, 64, 64, 32, 32, 128, 128]
+    assert chosen(48, width=5) == (128, "cost model")
+
+
+def test_a_nearby_winner_that_is_illegal_here_gives_way_to_its_runner_up(caplog):
+    store.user().save([result(48, choices=result(48, 16).choices + result(48, 32).choices)])
+    assert (chosen(64)[0], chosen(50)[0]) == (16, 32)
+    assert not caplog.records
+
+
+def test_a_nearby_result_that_confirmed_the_cost_model_defers_to_it():
+    store.user().save([result(48, 64, is_default=True)])
+    assert (chosen(48)[0], chosen(50)[0]) == (64, 128)
+
+
+def test_a_search_of_one_named_implementation_does_not_decide_open_calls():
+    store.user().save([result(48, 64, implementation="triton")])
+    assert (chosen(48)[0], chosen(48, implementation="triton")[0]) == (128, 64)
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("version-*.json")), ids=lambda path: path.stem)
+def test_files_of_every_version_still_open(sample, cache):
+    cache.mkdir()
+    (cache / "dropped-in.json").write_bytes(sample.read_bytes())
+    assert choose(problem(48), CPU, mode=Mode("cached")).config == Blocks(64, 4)
+
+
+def test_the_current_version_has_a_sample():
+    assert (SAMPLES / f"version-{results.VERSION}.json").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(cache, encoding):
+    cache.mkdir()
+    (cache / "cpu.json").write_bytes(
+        results.encode([result(48).to_entry()]).replace("\n", "\r\n").encode(encoding)
+    )
+    assert chosen(48)[0] == 64
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "not valid JSON"),
+        (file_of(result(48)).encode()[:-20], "not valid JSON"),
+        (b"\xff\xfa\x80", "not valid JSON"),
+        (b"[]", 'lacks "format"'),
+        (file_of(result(48), version=99).encode(), "newer release"),
+    ],
+)
+def test_an_unreadable_file_is_one_warning_and_a_miss_and_survives(cache, caplog, content, reason):
+    cache.mkdir()
+    (cache / "cpu.json").write_bytes(content)
+    assert [chosen(48), chosen(48)] == [(128, "cost model")] * 2
+    store.user().save([result(48, 32)])
+    assert chosen(48)[0] == 32
+    assert store.user().remove(lambda _: True) == 1
+    assert (cache / "cpu.json").read_bytes() == content
+    assert len(caplog.records) == 1
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stale", "reason"),
+    [
+        (result(48, 0), "block=0 stages=2 is not a legal config"),
+        (result(48, "64"), "is not a legal config"),
+        (result(48, version=0), "version 0 of triton/Ours, now at 1"),
+        (result(48, choices=()), "at least one choice"),
+        (result(48, signature=[]), "signature=[]"),
+    ],
+)
+def test_stale_entries_are_skipped_one_by_one_and_kept(cache, caplog, stale, reason):
+    cache.mkdir()
+    (cache / "cpu.json").write_text(file_of(stale, result(512)))
+    assert [chosen(48)[0], chosen(48)[0], chosen(512)[0]] == [128, 128, 64]
+    store.user().save([result(2048)])
+    assert chosen(2048)[0] == 64
+    assert json.loads((cache / "cpu.json").read_text())["results"][0] == json.loads(
+        json.dumps(stale.to_entry())
+    )
+    assert len(caplog.records) == 1
+    assert reason in caplog.text
+
+
+def test_a_result_from_another_jax_is_a_hint_until_it_is_tuned_again():
+    store.user().save([result(48, 32, jax="0.4")])
+    assert chosen(48) == (32, "your results for JAX 0.4")
+    store.user().save([result(48, 64)])
+    assert chosen(48) == (64, "your tuning results")
+    assert len(store.user().results()) == 2
+
+
+def test_a_retired_knob_is_ignored_with_a_warning_and_a_new_one_follows_the_model(caplog):
+    store.user().save([result(48, knobs={"block": 64, "swizzle": True})])
+    assert choose(problem(48), CPU, mode=Mode("cached")).config == Blocks(64, 2)
+    assert "lacks: swizzle" in caplog.text
+
+
+def test_an_unwritable_cache_warns_once_and_serves_this_process(tmp_path, monkeypatch, caplog):
+    (tmp_path / "a-file").touch()
+    monkeypatch.setenv(store.CACHE_VARIABLE, str(tmp_path / "a-file" / "cache"))
+    store.user().save([result(48)])
+    store.user().save([result(512)])
+    assert (chosen(48)[0], chosen(512)[0]) == (64, 64)
+    assert len(caplog.records) == 1
+
+
+def test_a_read_only_file_is_read_and_never_rewritten(cache):
+    store.user().save([result(48)])
+    before = (cache / "cpu.json").read_bytes()
+    (cache / "cpu.json").chmod(0o444)
+    store.user().save([result(512, 32)])
+    assert (chosen(48)[0], chosen(512)[0]) == (64, 32)
+    assert store.user().remove(lambda _: True) == 1
+    assert (cache / "cpu.json").read_bytes() == before
+
+
+def test_eight_processes_and_eight_threads_lose_nothing(cache):
+    def write(found):
+        for each in found:
+            store.Store(cache).write([each])
+
+    shares = [[result(100 * writer + index) for index in range(1, 5)] for writer in range(16)]
+    with warnings.catch_warnings(action="ignore"):  # Forking is safe here: the children never touch JAX.
+        processes = [multiprocessing.get_context("fork").Process(target=write, args=[x]) for x in shares[:8]]
+        for process in processes:
+            process.start()
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(write, shares[8:]))
+    for process in processes:
+        process.join()
+    assert {each.key for each in store.user().results()} == {each.key for x in shares for each in x}
+
+
+def test_the_cache_command_lists_exports_clears_and_merges(tmp_path, capsys):
+    store.user().save([result(48), result(48, 32, device_kind="NVIDIA [bold]L4")])
+    exported = str(tmp_path / "exported.json")
+    assert main(["cache"]) == 0
+    assert "NVIDIA [bold]L4" in capsys.readouterr().out
+    assert main(["cache", "export", exported]) == main(["cache", "clear", "--device", "CPU"]) == 0
+    assert [each.device_kind for each in store.user().results()] == ["NVIDIA [bold]L4"]
+    assert main(["cache", "merge", exported]) == 0
+    assert (len(store.user().results()), chosen(48)[0]) == (2, 64)
+
+
+def test_the_cache_command_refuses_files_that_are_not_results(tmp_path, capsys):
+    notes = tmp_path / "notes.json"
+    notes.write_text('{"mine": 1}')
+    assert main(["cache", "merge", str(notes)]) == main(["cache", "export", str(notes)]) == 2
+    assert capsys.readouterr().err.count('lacks "format"') == 2
+    assert notes.read_text() == '{"mine": 1}'

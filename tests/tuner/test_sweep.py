@@ -1,0 +1,90 @@
+import itertools
+import os
+
+import pytest
+
+from pallas_kernels.cli import main
+from pallas_kernels.tuner import search, store
+from pallas_kernels.tuner.pool import Pool
+from pallas_kernels.tuner.sweep import Sweep
+from tests.support.tunable import DoublingCall
+from tests.support.turns import take_turns
+
+FIVE = [DoublingCall(rows=rows) for rows in (8, 16, 32, 64, 128)]
+
+
+def test_an_interrupted_sweep_resumes(fake):
+    sweep = Sweep(calls=FIVE, results=store.user(), workers=0)
+    list(itertools.islice(sweep.run(), 2))
+    assert [outcome.status for outcome in sweep.run()] == ["stored"] * 2 + ["tuned"] * 3
+    assert fake.SAMPLED == [128, 64, 32, 16, 8]
+
+
+def test_shards_cover_the_workload_without_overlap(fake):
+    shards = [Sweep(calls=FIVE, results=store.user(), shard=(index, 3)).questions for index in range(3)]
+    assert sorted(question.problem.rows for shard in shards for question in shard) == [8, 16, 32, 64, 128]
+    assert max(map(len, shards)) < 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        ("crashes", "lost while running: its process died with exit code 4"),
+        ("hangs", "lost while running: it was still running after 5 s"),
+        pytest.param(
+            "crashes the compiler",
+            "lost while compiling: its process died with exit code 3",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_crash_or_a_hang_costs_one_candidate(fake, fault, verdict):
+    call = DoublingCall(rows=8, behaviours=(10, fault, 8))
+    (outcome,) = Sweep(calls=[call], results=store.user(), timeout=5 if fault == "hangs" else 60).run()
+    verdicts = {trial.config["stages"]: trial.verdict for trial in outcome.trials if not trial.is_library}
+    assert verdicts == {2: "won", 0: "25.0% slower, dropped after round 2", 1: verdict}
+    assert store.user().results()[0].choices[0].config["stages"] == 2
+
+
+def test_workers_take_turns_and_a_failing_job_costs_no_other(tmp_path):
+    pool = Pool(take_turns, workers=2, timeout=60)
+    pool.jobs.extend([(tmp_path, "a"), (tmp_path, "b"), (tmp_path, "fails")])
+    finished = {each.job[1]: each for each in pool.run()}
+    assert (finished["fails"].failure, finished["fails"].step) == ("ValueError: as asked", "fails")
+    assert len({finished["a"].value, finished["b"].value, os.getpid()}) == 3
+    steps = (tmp_path / "log").read_text().split()
+    assert (len(steps), steps[::2]) == (20, steps[1::2])
+
+
+def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(search, "QUICK_CONFIGS", 1)
+    command = [
+        "tune",
+        "--attention",
+        "queries=128,heads=1,dim=64,dtype=BF16",
+        "--search",
+        "quick",
+        "--workers",
+        "0",
+    ]
+    assert main([*command, "--html", str(tmp_path / "report.html")]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("[1/1]", "Config", "TFLOP/s", "Library µs", "Ratio", "1 tuned"))
+    assert "Roofline" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert main(command) == 0
+    assert "1 already stored" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--shard", "0/2"], "counting from 1"),
+        (["--tokens", "64"], "applies to a model's file"),
+        (["--gpus", "99"], "this machine has"),
+        (["missing.json"], "missing.json: it cannot be read"),
+        (["--html", "."], "cannot be written"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(flags, cause, capsys):
+    assert main(["tune", *flags]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,156 @@
+import html.parser
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.tuner import program, search, store
+from tests.support.tunable import Blocks, double, spec
+
+
+def verdicts(report):
+    return {(trial.kernel, *trial.config.values()): trial.verdict for trial in report.outcomes[0].trials}
+
+
+def cost_of_running(fn, rows):
+    return float(fn(np.ones((1, rows, 4), np.float32))[1][0])
+
+
+@pytest.mark.quick
+def test_the_winner_is_stored_and_reaches_a_function_that_was_compiled_before(fake):
+    jitted = jax.jit(double)
+    assert cost_of_running(jitted, 32) == 10
+    (outcome,) = pk.tune(jitted, spec(32)).outcomes
+    assert (outcome.winner.config, outcome.library.microseconds) == ({"block": 16, "stages": 2}, 20)
+    assert cost_of_running(jitted, 32) == 5
+    with pk.tuning_mode("off"):
+        assert cost_of_running(jitted, 32) == 10
+
+
+def test_a_stored_problem_is_searched_again_only_if_forced_or_more_widely(fake):
+    options = [{"search": "quick"}, {"search": "quick"}, {}, {"search": "quick"}, {}, {"force": True}]
+    statuses = [pk.tune(double, spec(32), **each).outcomes[0].status for each in options]
+    assert statuses == ["tuned", "stored", "tuned", "stored", "stored", "tuned"]
+
+
+def test_fast_candidates_that_are_wrong_are_rejected_with_their_reasons(fake):
+    fake.OURS.behave({Blocks(1): "wrong", Blocks(2): "nan", Blocks(3): "does not compile", Blocks(4): 7})
+    x = jnp.arange(32.0).reshape(1, 8, 4)
+    assert verdicts(pk.tune(double, x)) == {
+        ("triton/Ours", 4, 2): "won",
+        ("xla/Library", 1, 2): "185.7% slower, dropped after round 1",
+        ("triton/Ours", 1, 2): "wrong: its error is 1e+03 times the tolerance",
+        ("triton/Ours", 2, 2): "gave NaN",
+        ("triton/Ours", 3, 2): "did not compile: NotImplementedError: too much shared memory",
+    }
+    assert [choice.config["block"] for choice in store.user().results()[0].choices] == [4, 1]
+    np.testing.assert_array_equal(double(x)[0], 2 * np.arange(32.0).reshape(1, 8, 4))
+
+
+def test_nothing_is_stored_when_every_candidate_fails(fake):
+    fake.OURS.behave({Blocks(1): "wrong"})
+    fake.LIBRARY.behave({Blocks(1): "nan"})
+    report = pk.tune(double, spec(8))
+    assert report.outcomes[0].status == "failed"
+    assert "gave NaN" in str(report)
+    assert not store.user().results()
+
+
+def test_the_library_wins_where_it_is_faster_but_a_named_implementation_keeps_its_best(fake):
+    fake.LIBRARY.behave({Blocks(1): 3})
+    pk.tune(double, spec(8))
+    assert cost_of_running(double, 8) == 3
+    assert cost_of_running(lambda x: double(x, implementation="triton"), 8) == 8
+
+
+def test_rounds_are_interleaved_clear_losers_drop_out_and_a_tie_keeps_the_incumbent(fake):
+    fake.OURS.behave({Blocks(1): 100, Blocks(2): 99.5, Blocks(3): 115})
+    fake.LIBRARY.behave({Blocks(1): 200})
+    found = verdicts(pk.tune(double, spec(8)))
+    assert (found["triton/Ours", 1, 2], found["triton/Ours", 2, 2]) == ("won", "tied, so the incumbent stays")
+    assert fake.TIMED == [100, 99.5, 115, 200, 115, 99.5, 100, 100, 99.5, 99.5, 100, 100, 99.5]
+
+
+def test_it_finds_each_per_device_problem_once_costliest_first(fake):
+    fake.OURS.behave({Blocks(1): 10})
+    mesh = jax.make_mesh((1,) if jax.device_count() < 4 else (4,), ("d",), (jax.sharding.AxisType.Auto,))
+
+    def model(small, stacked, wide):
+        scanned = jax.lax.scan(lambda x, _: (jax.checkpoint(jax.jit(double))(x)[0], None), small, length=3)
+        split = jax.shard_map(double, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+        return scanned, double(small), jax.vmap(double)(stacked), split(wide)
+
+    arguments = (
+        spec(2),
+        jax.ShapeDtypeStruct((5, 1, 10, 4), "float32"),
+        np.ones((mesh.size, 7, 4), np.float32),
+    )
+    assert [outcome.signature["rows"] for outcome in pk.tune(model, *arguments).outcomes] == [50, 7, 2]
+    assert fake.SAMPLED == [50, 7, 2]
+
+
+def test_a_call_whose_config_is_fixed_is_left_alone(fake):
+    report = pk.tune(lambda x: double(x, config={"forward": {"block": 32}}), spec(8))
+    assert "Nothing to tune" in str(report)
+
+
+def test_the_budget_skips_the_cheapest_problems_and_an_unfinished_grid_is_resumed(fake, monkeypatch):
+    clock = itertools.chain([0, 0, 0, 0, 0], itertools.repeat(100))
+    for module in (program, search):
+        monkeypatch.setattr(module, "time", type("Time", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(search, "usable_cores", lambda: 1)
+
+    def both(x, y):
+        return double(x), double(y)
+
+    first = pk.tune(both, spec(8), spec(32), budget_seconds=10).outcomes
+    assert [(each.status, each.signature["rows"]) for each in first] == [("tuned", 32), ("skipped", 8)]
+    assert "not tried: the time budget ran out" in [trial.verdict for trial in first[0].trials]
+    assert [each.status for each in pk.tune(both, spec(8), spec(32)).outcomes] == ["tuned", "tuned"]
+
+
+@pytest.mark.parametrize("options", [{"budget_seconds": -1}, {"budget_seconds": "60"}, {"search": "random"}])
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        pk.tune(double, spec(8), **options)
+
+
+def test_both_passes_of_real_attention_are_tuned(monkeypatch):
+    monkeypatch.setattr(search, "QUICK_CONFIGS", 1)
+    x = jax.random.normal(jax.random.key(0), (1, 128, 1, 64), jnp.bfloat16)
+    step = jax.grad(lambda x: pk.flash_attention(x, x, x, is_causal=True).astype(jnp.float32).sum())
+    report = pk.tune(step, x, search="quick")
+    assert {each.pass_name: each.status for each in report.outcomes} == {
+        "backward": "tuned",
+        "forward": "tuned",
+    }
+    assert all(trial.microseconds for each in report.outcomes for trial in each.trials)
+    assert [call.source for call in pk.explain(step, x)] == ["your tuning results"] * 2
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.names, self.attributes, self.text = [], [], []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.names.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_the_page_is_self_contained_and_keeps_text_as_text(fake, tmp_path):
+    hostile = '"><script>alert(1)</script>'
+    fake.OURS.behave({Blocks(128): 10, Blocks(64): 8, Blocks(64, hostile): 16, Blocks(32): "nan"})
+    pk.tune(double, spec(8)).save_html(tmp_path / "report.html")
+    page = Tags((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert {"svg", "circle", "caption"} <= set(page.names)
+    assert not {"script", "link", "img"} & set(page.names)
+    assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src"))
+    assert {hostile, "100%", "80%", "50%", "rejected", "gave NaN", "2.50"} <= {x.strip() for x in page.text}
