@@ -12,10 +12,14 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
         "pallas_kernels.attention.hopper.kernel:FORWARD",
         "pallas_kernels.attention.hopper.kernel:BACKWARD",
+        "pallas_kernels.attention.tpu.kernel:KERNEL",
         "pallas_kernels.attention.cudnn:KERNEL",
         "pallas_kernels.attention.xla.kernel:KERNEL",
     ),
-    "matmul": ("pallas_kernels.matmul.xla:KERNEL",),
+    "matmul": (
+        "pallas_kernels.matmul.tpu.kernel:KERNEL",
+        "pallas_kernels.matmul.xla:KERNEL",
+    ),
 }
 """By operation, as "module:attribute". Among kernels of equal standing, the earlier one is preferred."""
 

@@ -1,0 +1,82 @@
+"""The TPU passes behind the kernel interface."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+
+from pallas_kernels.attention import coverage, visibility
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.tpu import backward, forward
+from pallas_kernels.attention.tpu.layout import Config, Layout
+from pallas_kernels.attention.tpu.sweep import table_words
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.hardware import tpu
+from pallas_kernels.hardware.chip import Chip, named
+
+_BLOCKS = (128, 256, 512, 1024)
+_FEW_QUERIES = 16
+_STEP_SECONDS = 0.35e-6
+_SCORE_SECONDS = 5e-12  # The softmax, on the vector unit.
+
+
+class TpuAttention(Kernel[AttentionProblem, Config]):
+    implementation = "tpu"
+    stand_in = named("v5e")
+
+    def standing(self, problem: AttentionProblem, chip: Chip) -> Standing | None:
+        """A few queries would be padded to 128, and read their keys once for each head of a group."""
+        if chip.platform != "tpu":
+            return None
+        return Standing.PORTABLE if problem.queries > _FEW_QUERIES else Standing.ON_REQUEST
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        if chip.platform != "tpu":
+            return "it needs a TPU"
+        if reason := tpu.unfit_product(problem.dtype, problem.precision):
+            return reason
+        if problem.score_mod and problem.score_mod.obstacle:
+            return problem.score_mod.obstacle
+        if set(problem.side_gradients) - {"bias", "sinks"}:
+            return "it has no gradient for a traced scale, or for what a score_mod closes over"
+        if not _legal_configs(problem, chip):
+            return "no block size fits both the chip's VMEM and its scalar memory"
+        return None
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> list[Config]:
+        return sorted(
+            _legal_configs(problem, chip), key=lambda config: _seconds(Layout(problem, config), chip)
+        )
+
+    def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
+        problem, inputs = coverage.without_lookups(problem, inputs)
+        return (backward if problem.is_backward else forward).run(Layout(problem, config), chip, inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _legal_configs(problem: AttentionProblem, chip: Chip) -> tuple[Config, ...]:
+    if problem.mask_mod and problem.mask_mod.obstacle:
+        specs = jax.eval_shape(lambda inputs: coverage.without_lookups(problem, inputs)[1], problem.inputs)
+        problem = dataclasses.replace(problem, mask_mod=None).with_operands(specs)
+
+    def fits(config: Config) -> bool:
+        layout = Layout(problem, config)
+        pipelines = (backward if problem.is_backward else forward).pipelines(layout)
+        return table_words(layout) <= tpu.TABLE_WORDS and all(pipeline.fits(chip) for pipeline in pipelines)
+
+    return tuple(filter(fits, itertools.starmap(Config, itertools.product(_BLOCKS, repeat=2))))
+
+
+def _seconds(layout: Layout, chip: Chip) -> float:
+    """For one head. Large blocks spread a step's fixed cost, and small ones waste less beside a diagonal."""
+    span = visibility.span(layout.problem, {}, layout.blocking)
+    visits, width = span.stop - span.first, layout.problem.dim + layout.problem.value_dim
+    compute = layout.queries * layout.keys * (2 * width / chip.flops + _SCORE_SECONDS)
+    copy = layout.keys * width * layout.problem.dtype.itemsize / chip.bandwidth
+    # Segments and masks hide blocks that `span` cannot see, and smaller blocks follow them more closely.
+    coarseness = 1 + visibility.is_irregular(layout.problem) * (layout.queries + layout.keys) / 2048
+    return float(visits.sum() * max(compute, copy) * coarseness + visits.size * visits.max() * _STEP_SECONDS)
+
+
+KERNEL = TpuAttention()

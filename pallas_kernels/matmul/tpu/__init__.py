@@ -1,0 +1,1 @@
+"""Matrix products for TPUs, in Pallas's Mosaic TPU lowering."""
