@@ -8,6 +8,7 @@ preflight  each kind of finding's estimated saving against the measured one
 """
 
 import argparse
+import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -31,8 +32,9 @@ from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
 from pallas_kernels.tuner.mode import Mode
-from pallas_kernels.tuner.search import Search
-from pallas_kernels.tuner.sweep import questions_of
+from pallas_kernels.tuner.outcome import Outcome
+from pallas_kernels.tuner.search import Breadth
+from pallas_kernels.tuner.sweep import Sweep, questions_of
 from pallas_kernels.workloads import files
 from pallas_kernels.workloads.calls import Attention, Call, Matmul
 
@@ -40,7 +42,7 @@ ROUNDS = 5
 QWEN = Path(__file__).parents[1] / "tuning" / "qwen3-30b-a3b.json"
 
 UNSEEN: list[Call] = [
-    Attention(batch=3, queries=3000, keys=3000, heads=28, kv_heads=4, dim=128, causal=True, backward=True),
+    Attention(batch=3, queries=3000, keys=3000, heads=28, kv_heads=4, dim=128, causal=True),
     Attention(batch=6, queries=1500, keys=1500, heads=20, kv_heads=20, dim=64, backward=True),
     Attention(batch=12, queries=1, keys=5000, heads=40, kv_heads=8, dim=128, uneven=True),
     Matmul(m=3000, n=5120, k=5120),
@@ -64,12 +66,13 @@ def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list
     return [round(watch.median, 2) for watch in watches]
 
 
-def compare_searches(job: tuple[Call, int], link: pool.Link) -> dict[str, Any]:
-    question = questions_of(job[0], None)[job[1]]
+def time_afresh(job: tuple[Call, dict[str, Outcome]], link: pool.Link) -> dict[str, Any]:
+    call, outcomes = job
+    grid = outcomes["grid"]
+    question = next(each for each in questions_of(call, None) if each.problem.pass_name == grid.pass_name)
     problem, chip = question.problem, question.chip
-    quick, grid = (Search(question, breadth, link).run(threads=3) for breadth in ("quick", "grid"))
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
-    for name, outcome in (("online", quick), ("grid", grid)):
+    for name, outcome in outcomes.items():
         found = lookup.stored(question, [outcome.result()], reach="exact")
         assert found
         picks[name] = found.kernel, found.config
@@ -104,9 +107,20 @@ def run_jobs(function: Callable[[Any, pool.Link], Any], jobs: Sequence[Any], wor
 
 
 def measure_search(calls: Sequence[Call] = UNSEEN, workers: int | None = None) -> dict[str, Any]:
-    jobs = [(call, index) for call in calls for index in range(len(questions_of(call, None)))]
     workers = pool.default_workers(jax.local_devices()[0]) if workers is None else workers
-    return {"problems": list(run_jobs(compare_searches, jobs, workers))}
+    found: dict[str, dict[str, Outcome]] = collections.defaultdict(dict)
+    breadths: dict[str, Breadth] = {"online": "quick", "grid": "grid"}
+    for name, breadth in breadths.items():
+        with tempfile.TemporaryDirectory() as cache:
+            for outcome in Sweep(
+                calls=calls, results=store.at(Path(cache)), search=breadth, workers=workers
+            ).run():
+                found[outcome.title][name] = outcome
+    asked = [
+        (call, Outcome.of(each, status="skipped")) for call in calls for each in questions_of(call, None)
+    ]
+    jobs = [(call, found[blank.title]) for call, blank in asked]
+    return {"problems": list(run_jobs(time_afresh, jobs, workers))}
 
 
 def compile_layer(job: tuple[Sequence[Sequence[Call]], str], link: pool.Link) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _list(options: argparse.Namespace) -> str:
     for result in selected:
         best = result.choices[0]
         problem = f"{result.operation} {result.pass_name}: {describe(result.signature)}"
-        config = f"{best.kernel.partition('/')[0]} {describe(best.config)}"
+        config = f"{best.implementation} {describe(best.config)}"
         table.add_row(
             result.device_kind, problem, config, f"{best.microseconds:,.1f}", result.search, result.jax
         )

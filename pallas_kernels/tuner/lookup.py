@@ -56,7 +56,7 @@ class Question:
 
 
 def kernel_name(kernel: Kernel) -> str:
-    return f"{kernel.implementation}/{type(kernel).__name__}"
+    return f"{kernel.implementation}/{type(kernel).__name__.lstrip('_')}"
 
 
 def knobs(config: Any) -> Plain:
@@ -161,11 +161,15 @@ def _distance(signature: Mapping[str, Any], bucket: Mapping[str, Any], result: R
 def _apply(question: Question, result: Result, source: str, is_exact: bool) -> Tuned | None:
     """The result's best choice that is still legal. A stored config is never run unchecked."""
     kernels = {kernel_name(kernel): kernel for kernel in question.kernels}
-    choices = [choice for choice in result.choices if choice.kernel in kernels]
+    choices = [each for each in result.choices if question.implementation in (None, each.implementation)]
     if not choices:
         return None
     best = choices[0]
-    kernel = kernels[best.kernel]
+    kernel = kernels.get(best.kernel)
+    if kernel is None:  # Falling to the runner-up would hand the call to a library that had lost.
+        if is_exact:
+            _skip(result, f"its kernel {best.kernel} no longer takes the problem")
+        return None
     if best.version != kernel.version:
         _skip(result, f"it is for version {best.version} of {best.kernel}, now at {kernel.version}")
         return None

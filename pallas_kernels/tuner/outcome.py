@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import io
+import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -32,6 +34,10 @@ class Trial:
     microseconds: float | None
     """None if it was rejected."""
     verdict: str
+
+
+def in_order_of_merit(trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(sorted(trials, key=lambda trial: (trial.verdict != "won", trial.microseconds or math.inf)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,7 +114,7 @@ class Outcome:
         return f"failed: {self.reason or '; '.join(dict.fromkeys(t.verdict for t in self.trials[:3]))}"
 
     def teraflops(self, trial: Trial) -> float:
-        return self.flops / (trial.microseconds or float("inf")) / 1e6
+        return self.flops / (trial.microseconds or math.inf) / 1e6
 
     def result(self) -> Result:
         """What is stored of a search that had a winner."""
@@ -161,7 +167,8 @@ class TuningReport:
         words = {"tuned": "tuned", "stored": "already stored", "skipped": "skipped", "failed": "failed"}
         parts = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
         kinds = ", ".join(dict.fromkeys(outcome.chip.kind for outcome in self.outcomes))
-        return f"{parts} on {kinds} in {self.seconds:.1f} s. Ratio is the library's time over the winner's."
+        legend = "Ratio is the untuned library's time over the winner's."
+        return f"{parts} on {kinds} in {self.seconds:.1f} s. {legend}"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained page: heat maps, a roofline, and why each candidate lost."""

@@ -30,6 +30,10 @@ class Choice:
     is_default: bool = False
     """The cost model would have given this kernel the same config."""
 
+    @property
+    def implementation(self) -> str:
+        return self.kernel.partition("/")[0]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:

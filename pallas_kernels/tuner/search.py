@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -18,7 +18,7 @@ from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.tuner import timing
 from pallas_kernels.tuner.lookup import Question, kernel_name, knobs
 from pallas_kernels.tuner.mode import tuning_mode
-from pallas_kernels.tuner.outcome import Outcome, Trial
+from pallas_kernels.tuner.outcome import Outcome, Trial, in_order_of_merit
 from pallas_kernels.tuner.pool import Link, first_line, usable_cores
 
 type Breadth = Literal["grid", "quick"]
@@ -29,7 +29,7 @@ CUTS = (1.25, 1.10, 1.05, 1.05, math.inf)
 
 
 @dataclasses.dataclass
-class _Candidate:
+class Candidate:
     kernel: Kernel
     config: Any
     is_default: bool
@@ -43,7 +43,7 @@ class _Candidate:
         return self.watch.median if self.watch and not self.rejection else math.inf
 
 
-def _candidates(question: Question, breadth: Breadth) -> list[_Candidate]:
+def candidates(question: Question, breadth: Breadth) -> list[Candidate]:
     """The default comes first. The vendor library always runs, so that tuning cannot lose to it."""
     problem, chip = question.problem, question.chip
     standings = {kernel: kernel.standing(problem, chip) for kernel in question.kernels}
@@ -60,7 +60,7 @@ def _candidates(question: Question, breadth: Breadth) -> list[_Candidate]:
             count = int(kernel in serious and breadth == "grid")  # A native kernel is ahead of it.
         else:
             count = len(configs) if breadth == "grid" and not kernel.is_library else 1
-        found += [_Candidate(kernel, config, index == 0) for index, config in enumerate(configs[:count])]
+        found += [Candidate(kernel, config, index == 0) for index, config in enumerate(configs[:count])]
     return found
 
 
@@ -72,6 +72,7 @@ class Search:
         breadth: every legal config, or the cost model's best few.
         link: gives turns on the device, and hears of each step.
         banned: candidates not to try, by index, with the reason: they ended an earlier attempt.
+        entrants: the only candidates to try, by index, where others try the rest.
         deadline: by `time.monotonic`. After it, only the default and the library are still compiled.
     """
 
@@ -81,14 +82,16 @@ class Search:
         breadth: Breadth,
         link: Link | None = None,
         banned: Mapping[int, str] | None = None,
+        entrants: Collection[int] | None = None,
         deadline: float = math.inf,
     ) -> None:
         self.question, self._breadth, self._link, self._deadline = question, breadth, link or Link(), deadline
-        self._candidates = _candidates(question, breadth)
+        self._candidates = candidates(question, breadth)
         self._is_cut_short = False
         self._started = time.monotonic()
-        for index, reason in (banned or {}).items():
-            self._candidates[index].rejection = reason
+        self._entrants = range(len(self._candidates)) if entrants is None else sorted(entrants)
+        for index, candidate in enumerate(self._candidates):
+            candidate.rejection = (banned or {}).get(index) if index in self._entrants else "not entered"
 
     def run(self, threads: int | None = None) -> Outcome:
         compile_together([self], self._link, threads)
@@ -117,11 +120,11 @@ class Search:
         ):
             return step(*arguments)
 
-    def _autotunes(self, candidate: _Candidate) -> bool:
+    def _autotunes(self, candidate: Candidate) -> bool:
         """XLA times its own choices of matmul on the GPU while it compiles."""
         return candidate.kernel.is_library and self.question.chip.platform in ("cuda", "rocm")
 
-    def _needs_turn(self, candidate: _Candidate) -> bool:
+    def _needs_turn(self, candidate: Candidate) -> bool:
         return self._autotunes(candidate) and self._link.has_rivals
 
     def _warm_checker(self) -> None:
@@ -188,11 +191,10 @@ class Search:
         candidate = self._candidates[index]
         assert candidate.watch
         self._link.note(("running", index))
-        # The first round only weeds out clear losers, which needs no rest between them.
-        (clock if candidate.rounds else dataclasses.replace(clock, rest_seconds=0)).burst(candidate.watch)
+        clock.burst(candidate.watch)
         candidate.rounds += 1
 
-    def _winner(self, clock: timing.Clock) -> _Candidate | None:
+    def _winner(self, clock: timing.Clock) -> Candidate | None:
         """The incumbent, unless it is beaten by more than the clock can resolve."""
         finalists = [candidate for candidate in self._candidates if candidate.rounds == len(CUTS)]
         if not finalists:
@@ -203,15 +205,14 @@ class Search:
 
     def _outcome(self, clock: timing.Clock) -> Outcome:
         winner = self._winner(clock)
-        trials = [_trial(candidate, winner) for candidate in self._candidates]
-        trials.sort(key=lambda trial: (trial.verdict != "won", trial.microseconds or math.inf))
+        trials = [_trial(self._candidates[index], winner) for index in self._entrants]
         for candidate in self._candidates:
             candidate.watch = candidate.compiled = None  # They hold the inputs' memory.
         return Outcome.of(
             self.question,
             status="tuned" if winner else "failed",
             search="quick" if self._is_cut_short else self._breadth,
-            trials=tuple(trials),
+            trials=in_order_of_merit(trials),
             seconds=time.monotonic() - self._started,
         )
 
@@ -233,7 +234,7 @@ def in_new_thread[T](function: Callable[..., T], *arguments: Any) -> T:
         return executor.submit(function, *arguments).result()
 
 
-def _trial(candidate: _Candidate, winner: _Candidate | None) -> Trial:
+def _trial(candidate: Candidate, winner: Candidate | None) -> Trial:
     if candidate.rejection or not winner:
         verdict = candidate.rejection or "not timed"
     elif candidate is winner:

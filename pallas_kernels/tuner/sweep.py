@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from pallas_kernels.tuner import store
+from pallas_kernels.tuner.heats import Contest
 from pallas_kernels.tuner.lookup import Question
 from pallas_kernels.tuner.outcome import Outcome
 from pallas_kernels.tuner.pool import Finished, Link, Pool, usable_cores
@@ -26,6 +27,7 @@ class Job:
     implementation: str | None
     threads: int
     banned: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    entrants: tuple[int, ...] | None = None
     deadline: float = math.inf
 
 
@@ -37,7 +39,7 @@ def run_job(job: Job, link: Link) -> Outcome:
     question = next(each for each in questions_of(job.call, job.implementation) if each.name == job.name)
     if time.monotonic() >= job.deadline:
         return Outcome.of(question, status="skipped")
-    return Search(question, job.search, link, job.banned, job.deadline).run(job.threads)
+    return Search(question, job.search, link, job.banned, job.entrants, job.deadline).run(job.threads)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,24 +72,28 @@ class Sweep:
         deadline = time.monotonic() + self.budget_seconds
         pool: Pool[Job] = Pool(run_job, workers=self.workers, timeout=self.timeout, devices=self.devices)
         calls = {question.name: call for question, call in self._found}
-        by_name = {question.name: question for question in self.questions}
-        threads = max(2, usable_cores() // max(1, min(self.workers, len(by_name))))
-        for name, question in by_name.items():
+        threads = max(2, usable_cores() // max(1, self.workers))
+        contests: dict[str, Contest] = {}
+        for question in self.questions:
+            name = question.name
             if not self.force and (known := recall(question, self.search, self.results)):
                 yield known
-            else:
-                job = Job(calls[name], name, self.search, self.implementation, threads, deadline=deadline)
-                pool.jobs.append(job)
+                continue
+            job = Job(calls[name], name, self.search, self.implementation, threads, deadline=deadline)
+            contests[name] = Contest(question, self.search, in_heats=self.workers > 1)
+            pool.jobs.extend(dataclasses.replace(job, entrants=heat) for heat in contests[name].heats)
         for finished in pool.run():
-            question = by_name[finished.job.name]
-            if finished.failure is None:
-                if finished.value.winner:
-                    self.results.save([finished.value.result()])
-                yield finished.value
-            elif again := _next_attempt(finished):
+            job, contest = finished.job, contests[finished.job.name]
+            if finished.failure and (again := _next_attempt(finished)):
                 pool.jobs.appendleft(again)
-            else:
-                yield Outcome.of(question, status="failed", reason=finished.failure)
+                continue
+            failed = Outcome.of(contest.question, status="failed", reason=finished.failure or "")
+            if finalists := contest.add(finished.value or failed):
+                pool.jobs.appendleft(dataclasses.replace(job, entrants=finalists, deadline=math.inf))
+            elif outcome := contest.outcome:
+                if outcome.winner:
+                    self.results.save([outcome.result()])
+                yield outcome
 
 
 def _next_attempt(finished: Finished[Job]) -> Job | None:

@@ -20,6 +20,7 @@ MOST_COPIES = 32
 BURST_MICROSECONDS = 10_000
 """A burst this short ends before a GPU's power limit lowers its clock."""
 MOST_CALLS = 10
+REST_PER_WORK = 4
 
 NO_AUTOTUNING = {"xla_gpu_autotune_level": 0}
 """Compiler options that keep XLA off the GPU while it compiles, where others may be timing."""
@@ -66,13 +67,14 @@ class Clock:
     record: Callable[[Stopwatch, int], None]
     """Adds the times of so many calls."""
     rest_seconds: float = 0.0
-    """Before a burst, so that one contender does not run on the heat of the last."""
+    """The most after a burst, so that the next contender does not run on the heat of this one."""
 
     def burst(self, watch: Stopwatch) -> None:
         """A few calls in a row: more of a short function than of a long one."""
         calls = math.ceil(BURST_MICROSECONDS / watch.median) if watch.microseconds else 2
-        time.sleep(self.rest_seconds)
-        self.record(watch, min(max(calls, 2), MOST_CALLS))
+        calls = min(max(calls, 2), MOST_CALLS)
+        self.record(watch, calls)
+        time.sleep(min(self.rest_seconds, REST_PER_WORK * calls * watch.median / 1e6))
 
 
 def _record_kernels(watch: Stopwatch, calls: int) -> None:

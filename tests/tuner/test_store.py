@@ -126,6 +126,14 @@ def test_an_unreadable_file_is_one_warning_and_a_miss_and_survives(cache, caplog
         (result(48, 0), "block=0 stages=2 is not a legal config"),
         (result(48, "64"), "is not a legal config"),
         (result(48, version=0), "version 0 of triton/Ours, now at 1"),
+        (
+            result(
+                48,
+                choices=result(48, kernel="triton/Gone").choices
+                + result(48, 1, kernel="xla/Library").choices,
+            ),
+            "triton/Gone no longer takes",
+        ),
         (result(48, choices=()), "at least one choice"),
         (result(48, signature=[]), "signature=[]"),
     ],

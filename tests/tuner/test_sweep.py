@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pallas_kernels.cli import main
-from pallas_kernels.tuner import search, store
+from pallas_kernels.tuner import heats, search, store, sweep
 from pallas_kernels.tuner.pool import Pool
 from pallas_kernels.tuner.sweep import Sweep
 from tests.support.tunable import DoublingCall
@@ -14,10 +14,25 @@ FIVE = [DoublingCall(rows=rows) for rows in (8, 16, 32, 64, 128)]
 
 
 def test_an_interrupted_sweep_resumes(fake):
-    sweep = Sweep(calls=FIVE, results=store.user(), workers=0)
-    list(itertools.islice(sweep.run(), 2))
-    assert [outcome.status for outcome in sweep.run()] == ["stored"] * 2 + ["tuned"] * 3
+    work = Sweep(calls=FIVE, results=store.user(), workers=0)
+    list(itertools.islice(work.run(), 2))
+    assert [outcome.status for outcome in work.run()] == ["stored"] * 2 + ["tuned"] * 3
     assert fake.SAMPLED == [128, 64, 32, 16, 8]
+
+
+def test_a_large_grid_is_run_in_heats_and_a_final(fake, monkeypatch):
+    monkeypatch.setattr(heats, "HEAT_SIZE", 2)
+    monkeypatch.setattr(sweep, "Pool", lambda function, **_: Pool(function, workers=0, timeout=0))
+    call = DoublingCall(rows=8, behaviours=(100, 130, "wrong", 99.5, "nan", 101, 200))
+    (outcome,) = Sweep(calls=[call], results=store.user(), workers=4).run()
+    assert [(trial.microseconds, trial.verdict) for trial in outcome.trials[:5]] == [
+        (20, "won"),
+        (99.5, "397.5% slower, dropped after round 1"),
+        (100, "400.0% slower, dropped after round 1"),
+        (101, "405.0% slower, dropped after round 1"),
+        (130, "550.0% slower, dropped in a heat"),
+    ]
+    assert (len(outcome.trials), len(fake.SAMPLED), store.user().results()[0].search) == (8, 3 + 1, "grid")
 
 
 def test_shards_cover_the_workload_without_overlap(fake):
