@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = ("docs/performance.md", "README.md")
 CHART = "docs/speed.svg"
 NOTHING = "Nothing has been measured yet."
+BAR_STYLES = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and backward", "#d9730d", 0.2)}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -199,6 +200,7 @@ def chart_digest(results: Results) -> str:
 def draw_chart(results: Results, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
     attention = {row["case"] for row in results.rows if row["call"]["op"] == "attention"}
     panels = {
@@ -210,24 +212,25 @@ def draw_chart(results: Results, path: Path) -> None:
         figure = Figure(figsize=(11, 1.2 + 0.3 * height), layout="constrained")
         for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             _draw_panel(axes, title, panel, height)
+        keys = [Patch(color=colour, label=label) for label, colour, _ in BAR_STYLES.values()]
+        figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
         figure.suptitle(f"Speed as a multiple of the peer's, on {results.device_kind}")
         figure.savefig(path, metadata={"Date": None, "Creator": None, "Description": chart_digest(results)})
 
 
 def _draw_panel(axes: Any, title: str, panel: list[tuple[str, str, dict[str, float]]], height: int) -> None:
     """The bars grow from 1 on a logarithmic axis, so a loss points left and is as long as an equal gain."""
-    styles = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and backward", "#d9730d", 0.2)}
-    for pass_name, (label, colour, shift) in styles.items():
+    for pass_name, (_, colour, shift) in BAR_STYLES.items():
         shown = [
             (index + shift * (len(x) > 1), x[pass_name])
             for index, (*_, x) in enumerate(panel)
             if pass_name in x
         ]
-        axes.barh([y for y, _ in shown], [x - 1 for _, x in shown], 0.38, left=1, color=colour, label=label)
+        axes.barh([y for y, _ in shown], [x - 1 for _, x in shown], 0.38, left=1, color=colour)
         for y, ratio in shown:
             axes.text(max(ratio, 1) * 1.015, y, f"{ratio:.2f}", va="center", fontsize=7.5)
     ratios = [1.0, *(ratio for *_, by_pass in panel for ratio in by_pass.values())]
-    ticks = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8]
+    ticks = [0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8]
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_yticks(range(len(panel)), [f"{case} vs {peer}" for case, peer, _ in panel])
@@ -236,8 +239,6 @@ def _draw_panel(axes: Any, title: str, panel: list[tuple[str, str, dict[str, flo
     axes.axvline(1, color="#444", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
-    if title == "Attention":
-        axes.legend(frameon=False, loc="upper right")
 
 
 def main(root: Path = ROOT) -> None:

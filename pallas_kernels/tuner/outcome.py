@@ -146,17 +146,17 @@ class TuningReport:
 
     def __str__(self) -> str:
         text = io.StringIO()
-        rich.console.Console(file=text, width=160).print(self)
+        rich.console.Console(file=text, width=110).print(self)
         return text.getvalue()
 
     def __rich__(self) -> rich.console.Group:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, leading=1)
-        for heading in ("Problem", "Config"):
-            table.add_column(heading, overflow="fold")
+        table.add_column("Problem → Config", overflow="fold")
         for heading in ("Time µs", "TFLOP/s", "Library µs", "Ratio"):
             table.add_column(heading, justify="right", no_wrap=True)
         for outcome in self.outcomes:
-            table.add_row(*map(rich.text.Text, cells(outcome)))
+            title, config, *figures = cells(outcome)
+            table.add_row(rich.text.Text.assemble(title, (f"\n→ {config}", "bold")), *figures)
         return rich.console.Group(table, rich.text.Text(self.summary))
 
     @property
