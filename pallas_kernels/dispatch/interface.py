@@ -35,7 +35,7 @@ class Problem(abc.ABC):
 
     operation: ClassVar[str]
     """The name that its kernels are registered under."""
-    passes: ClassVar[tuple[str, ...] | None] = None
+    passes: ClassVar[tuple[str, ...]] = ("forward", "backward")
     """Every `pass_name` of the operation, so that a misspelt entry of `config` is refused."""
 
     operands: Operands

@@ -4,7 +4,6 @@ Mosaic's interpreters have ordered effects and global state, which `jax.checkpoi
 concurrent calls all break. So the kernel is a program of its own, run from a callback, one call at a time.
 """
 
-import importlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +12,8 @@ import jax
 import numpy as np
 
 from pallas_kernels.dispatch.interface import Arrays, Problem
+from pallas_kernels.hardware import compat
+from pallas_kernels.hardware.hopper.interpreter import raise_on_race
 
 # A thread of its own also starts from JAX's global settings, outside any trace or mesh.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pallas-interpreter")
@@ -25,9 +26,10 @@ def interpret(
     program = _thread.submit(_compile, run, problem).result()
 
     def execute(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        outputs = jax.tree.map(np.asarray, program(arrays))
+        with compat.interpreter_threads_on(compat.interpreter_device()):
+            outputs = jax.tree.map(np.asarray, program(arrays))
         if implementation == "hopper":
-            importlib.import_module("pallas_kernels.hardware.hopper.interpreter").raise_on_race()
+            raise_on_race()
         return outputs
 
     def callback(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -37,7 +39,7 @@ def interpret(
 
 
 def _compile(run: Callable[[Arrays], Arrays], problem: Problem) -> Any:
-    cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(compat.interpreter_device())
     specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu) for name, x in problem.operands}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
         return jax.jit(lambda inputs: dict(run(inputs))).lower(specs).compile()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -91,3 +91,34 @@ def _call_cudnn(
         sliding_window_length=window,
         **own,
     )
+
+
+@functools.cache
+def interpreter_device() -> Any:
+    """A CPU device of a client of our own, whose thread pool has room for every warpgroup of a cluster.
+
+    An interpreted warpgroup that waits at a barrier holds a thread of the pool. The pool is as large as the
+    machine's cores or the client's devices, so on a small machine JAX's own client would deadlock.
+    """
+    from jax._src.lib import xla_client
+
+    client: Any = xla_client.make_cpu_client(num_devices=32)
+    return client.local_devices()[0]
+
+
+@contextlib.contextmanager
+def interpreter_threads_on(device: Any) -> Iterator[None]:
+    """Mosaic's interpreter runs each warpgroup from a new thread, which has no default device."""
+    from jax._src.pallas.mosaic.interpret import thread_map
+
+    original = thread_map._run_jaxpr
+
+    def run_on_device(*args: Any) -> None:
+        with jax.default_device(device):
+            original(*args)
+
+    thread_map._run_jaxpr = run_on_device  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        thread_map._run_jaxpr = original

@@ -27,7 +27,6 @@ def reference(x, weight, shift):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ToyProblem(Problem):
     operation = "toy"
-    passes = ("forward", "backward")
     flops = 0.0
 
     @property
