@@ -1,0 +1,213 @@
+"""Times one whole training step (both passes, clipping and AdamW, all bf16) beside the same model on XLA.
+
+python -m benchmarks.training_step [CASE ...] [--output FILE]
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from rich.console import Console
+from rich.table import Table
+
+import pallas_kernels as pk
+from benchmarks.step_models import Architecture, Kernels, Model, Ours, Stock
+from pallas_kernels.bench import peers
+from pallas_kernels.bench.results import circumstances
+
+LLAMA_3_8B = Architecture(
+    width=4096, heads=32, kv_heads=8, dim=128, hidden=14336, vocabulary_per_layer=128256 // 32
+)
+GEMMA_2_9B = Architecture(
+    width=3584,
+    heads=16,
+    kv_heads=8,
+    dim=256,
+    hidden=14336,
+    vocabulary_per_layer=256128 // 42,
+    activation=jax.nn.gelu,
+    soft_cap=50.0,
+    window=4096,
+    normalizes_outputs=True,
+)
+QWEN_3_30B_A3B = Architecture(
+    width=2048,
+    heads=32,
+    kv_heads=4,
+    dim=128,
+    hidden=768,
+    vocabulary_per_layer=151936 // 48,
+    experts=128,
+    experts_per_token=8,
+    normalizes_heads=True,
+)
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+AGREEMENT = 0.02
+"""How far the two first steps' losses and gradient norms may differ, in bfloat16."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: Architecture
+    batch: int = 2
+    length: int = 8192
+    layers: int = 4
+    document_starts: tuple[int, ...] = ()
+
+
+CASES = {
+    "llama-3-8b": Case(LLAMA_3_8B),
+    "llama-3-8b-packed": Case(LLAMA_3_8B, document_starts=(300, 1700, 2100, 4500, 5000, 6900, 7700)),
+    "gemma-2-9b": Case(GEMMA_2_9B, batch=1),  # Plain attention's scores fill the card at batch 2.
+    "qwen3-30b-a3b": Case(QWEN_3_30B_A3B),
+}
+
+
+def stock_kernels(case: Case) -> tuple[Stock, str]:
+    """The baseline, and its description."""
+    attention = "cudnn" if jax.default_backend() == "gpu" and not case.shape.soft_cap else "xla"
+    about = "XLA with cuDNN attention" if attention == "cudnn" else "XLA with plain attention"
+    if not case.shape.experts:
+        return Stock(attention, jax.lax.ragged_dot), about
+    if jax.default_backend() == "cpu" or importlib.util.find_spec("tokamax") is None:
+        return Stock(attention, jax.lax.ragged_dot), f"{about} and lax.ragged_dot"
+    return Stock(attention, peers._import_tokamax().ragged_dot), f"{about} and tokamax's ragged_dot"
+
+
+class Race:
+    """One case. Making it starts the compilation, and `run` waits for that."""
+
+    def __init__(self, case: Case, compilers: ThreadPoolExecutor) -> None:
+        self.case = case
+        self.graph = nnx.graphdef(nnx.eval_shape(self._model))
+        stock, self.baseline = stock_kernels(case)
+        tokens = np.random.default_rng(0).integers(
+            case.shape.vocabulary_per_layer, size=(case.batch, case.length + 1)
+        )
+        documents = np.tile(
+            np.searchsorted(case.document_starts, np.arange(case.length), "right"), (case.batch, 1)
+        )
+        self.batch = jax.device_put((tokens, documents if case.document_starts else None))
+
+        state = jax.eval_shape(self._initial_state)
+        self.initial_state = compilers.submit(jax.jit(self._initial_state).lower().compile)
+        self.programs: dict[str, Future] = {}
+        for name, kernels in (("stock", stock), ("ours", Ours())):
+            step = jax.jit(functools.partial(self._step, kernels), donate_argnums=0)
+            self.programs[name] = compilers.submit(step.lower(state, *self.batch).compile)
+        self.calls = pk.explain(step, state, *self.batch)
+
+    def _model(self) -> Model:
+        return Model(self.case.shape, self.case.layers, nnx.Rngs(jax.random.key(0, impl="rbg")))
+
+    def _initial_state(self) -> tuple[Any, Any]:
+        parameters = nnx.state(self._model())
+        return parameters, OPTIMIZER.init(parameters)
+
+    def _step(self, kernels: Kernels, state: Any, tokens: jax.Array, documents: Any) -> tuple[Any, Any]:
+        def loss_of(parameters: nnx.State) -> jax.Array:
+            logits = nnx.merge(self.graph, parameters)(kernels, tokens[:, :-1], documents)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+        parameters, moments = state
+        loss, gradients = jax.value_and_grad(loss_of)(parameters)
+        updates, moments = OPTIMIZER.update(gradients, moments, parameters)
+        return (optax.apply_updates(parameters, updates), moments), (loss, optax.tree.norm(gradients))
+
+    def run(self, rounds: int, steps: int) -> dict[str, Any]:
+        programs: dict[str, Any] = {name: program.result() for name, program in self.programs.items()}
+        found, state = {}, None
+        for name, program in programs.items():
+            del state  # Two sets of weights may not fit.
+            state, (loss, norm) = program(self.initial_state.result()(), *self.batch)
+            memory = program.memory_analysis()
+            peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+            found[name] = {
+                "loss": float(loss),
+                "gradient_norm": float(norm),
+                "peak_bytes": peak,
+                "milliseconds": [],
+            }
+        for _ in range(rounds):
+            for name, program in programs.items():
+                state, milliseconds = _time_steps(program, state, self.batch, steps)
+                found[name]["milliseconds"].append(round(milliseconds, 3))
+        ours, stock = found["ours"], found["stock"]
+        return {
+            **{name: getattr(self.case, name) for name in ("layers", "batch", "length")},
+            "baseline": self.baseline,
+            "ran": sorted({f"{call.operation}: {call.implementation}" for call in self.calls}),
+            "agrees": all(
+                math.isclose(ours[key], stock[key], rel_tol=AGREEMENT) for key in ("loss", "gradient_norm")
+            ),
+            "ratio": statistics.median(stock["milliseconds"]) / statistics.median(ours["milliseconds"]),
+            **found,
+        }
+
+
+def _time_steps(program: Callable[..., Any], state: Any, batch: Any, steps: int) -> tuple[Any, float]:
+    """By the wall clock, with the steps queued back to back as in training."""
+    jax.block_until_ready(state)
+    start = time.perf_counter()
+    for _ in range(steps):
+        state, _ = program(state, *batch)
+    jax.block_until_ready(state)
+    return state, (time.perf_counter() - start) * 1e3 / steps
+
+
+def table(rows: dict[str, dict[str, Any]]) -> Table:
+    def cell(found: dict[str, Any]) -> str:
+        times, gibibytes = found["milliseconds"], found["peak_bytes"] / 2**30
+        return f"{statistics.median(times):.1f} ms ±{np.ptp(times) / 2:.1f}, {gibibytes:.1f} GiB"
+
+    result = Table("Case", "Ours", "Baseline", "Speed", "The baseline is", "Our kernels")
+    for name, row in rows.items():
+        speed = f"{row['ratio']:.2f}x" if row["agrees"] else "results differ"
+        result.add_row(
+            name, cell(row["ours"]), cell(row["stock"]), speed, row["baseline"], ", ".join(row["ran"])
+        )
+    return result
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
+    parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
+    parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+
+    # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
+    with ThreadPoolExecutor() as compilers:
+        races = {name: Race(CASES[name], compilers) for name in options.cases or CASES}
+    rows: dict[str, dict[str, Any]] = {}
+    for name, race in races.items():
+        try:
+            rows[name] = race.run(options.rounds, options.steps)
+        except jax.errors.JaxRuntimeError as error:  # Such as too little memory. The other cases still count.
+            print(f"{name} failed: {error}", file=sys.stderr)
+        if options.output:
+            document = {"device_kind": jax.devices()[0].device_kind, **circumstances(None), "cases": rows}
+            options.output.write_text(json.dumps(document, indent=1) + "\n")
+    Console().print(table(rows))
+    return 0 if len(rows) == len(races) and all(row["agrees"] for row in rows.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""The examples on real weights, against what Hugging Face's implementation gave in `reference.json`."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+
+from examples import generate, train
+from pallas_kernels.tuner import store
+
+REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _settings():
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+@pytest.fixture(params=REFERENCE)
+def name(request):
+    try:
+        files = ["config.json", "model.safetensors", "tokenizer.json"]
+        huggingface_hub.snapshot_download(request.param, allow_patterns=files, etag_timeout=3)
+    except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"the weights cannot be downloaded: {type(error).__name__}")
+    return request.param
+
+
+def test_logits_equal_hugging_faces(name):
+    want = REFERENCE[name]
+    model, tokenizer = generate.load(name, "float32")
+    assert tokenizer.encode(want["text"]).ids == want["tokens"]
+    tokens = np.array([want["tokens"]])
+    (logits,) = jax.jit(lambda model: model(tokens, np.arange(tokens.size)[None]))(model)
+    got = {
+        "best_logits": np.take_along_axis(np.asarray(logits), np.array(want["best_tokens"]), axis=1),
+        "log_sum_exp": jax.nn.logsumexp(logits, axis=1),
+        "mean": np.asarray(logits, np.float64).mean(axis=1),
+    }
+    for statistic, values in got.items():
+        np.testing.assert_allclose(values, want[statistic], rtol=0, atol=1e-3, err_msg=statistic)
+
+
+def test_greedy_generation_gives_hugging_faces_tokens(name, capsys):
+    want = REFERENCE[name]
+    generate.main(
+        [want["text"], "--model", name, "--tokens", str(len(want["generated"])), "--dtype", "float32"]
+    )
+    tokenizer = generate.load_tokenizer(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
+    assert capsys.readouterr().out == tokenizer.decode(want["tokens"] + want["generated"]) + "\n"
+
+
+def test_training_follows_the_stock_model_and_tunes_online(monkeypatch, tmp_path):
+    monkeypatch.setenv("PALLAS_KERNELS_CACHE_DIR", str(tmp_path))
+    arguments = "--steps 20 --batch 2 --length 256 --width 64 --layers 1 --dtype float32".split()  # noqa: SIM905
+    ours, stock = train.main(arguments), train.main([*arguments, "--stock"])
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    assert ours[-1] < 0.8 * ours[0]
+    assert "attention" in {result.operation for result in store.user().results()}

@@ -1,0 +1,33 @@
+import dataclasses
+import json
+
+import jax
+import pytest
+
+from benchmarks import training_step
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma-2-9b",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama-3-8b-packed", "qwen3-30b-a3b")),
+    ],
+)
+def test_both_contenders_train_the_same_model(name, monkeypatch, tmp_path):
+    case = training_step.CASES[name]
+    small = {"width": 64, "heads": 2, "kv_heads": 1, "dim": 64, "hidden": 64, "vocabulary_per_layer": 128}
+    shape = dataclasses.replace(
+        case.shape, **small, window=case.shape.window and 16, experts=min(case.shape.experts, 16)
+    )
+    monkeypatch.setitem(
+        training_step.CASES, name, dataclasses.replace(case, shape=shape, length=384, layers=1)
+    )
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        status = training_step.main(
+            [name, "--rounds", "1", "--steps", "1", "--output", str(tmp_path / "out.json")]
+        )
+    row = json.loads((tmp_path / "out.json").read_text())["cases"][name]
+    assert status == 0, row
+    assert row["ratio"] == row["stock"]["milliseconds"][0] / row["ours"]["milliseconds"][0]
+    assert {entry.split(":")[0] for entry in row["ran"]} == {"attention", "matmul"}
