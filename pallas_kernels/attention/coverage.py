@@ -46,8 +46,15 @@ def without_lookups(problem: AttentionProblem, inputs: Arrays) -> tuple[Attentio
 
 def pack_bits(mask: jax.Array, axis: int) -> jax.Array:
     """Packs each 32 booleans along `axis` into an int32, the first one lowest."""
-    bits = _in_blocks(mask, axis, WORD, mode="constant").astype(jnp.int32)
-    return jnp.sum(bits << lax.broadcasted_iota(jnp.int32, bits.shape, axis + 1), axis + 1, dtype=jnp.int32)
+    # XLA reduces a few bytes at memory speed, but transposes the whole mask to reduce 32 at once.
+    octets = lax.optimization_barrier(_pack(mask.astype(jnp.uint8), axis, count=8, bits=1))
+    return _pack(octets.astype(jnp.int32), axis, count=WORD // 8, bits=8)
+
+
+def _pack(fields: jax.Array, axis: int, *, count: int, bits: int) -> jax.Array:
+    fields = _in_blocks(fields, axis, count, mode="constant")
+    shifts = bits * lax.broadcasted_iota(fields.dtype, fields.shape, axis + 1)
+    return jnp.sum(fields << shifts, axis + 1, dtype=fields.dtype)
 
 
 def _in_blocks(x: jax.Array, axis: int, block: int, mode: str = "edge") -> jax.Array:

@@ -45,9 +45,9 @@ def visible(problem: AttentionProblem, block: Block) -> jax.Array | None:
     position = query_position(problem, block)
     conditions = []
     if problem.after is not None:
-        conditions.append(key <= position + min(problem.after, _FAR))
+        conditions.append(key - position <= min(problem.after, _FAR))
     if problem.before is not None:
-        conditions.append(key >= position - min(problem.before, _FAR))
+        conditions.append(key - position >= -min(problem.before, _FAR))
     if _masks_key_end(problem, block.keys):
         conditions.append(key < (block.read("key_lengths") if problem.has("key_lengths") else problem.keys))
     if _masks_query_end(problem, block.queries):

@@ -22,7 +22,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import mma
 
 # By consumers: the registers left for matrices, once addresses and row statistics have theirs.
-_MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128, 4: 88}
+_MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128}
 _OPTION_REGISTERS = 16  # that options may take on top before ptxas spills
 _SPILL_PENALTY = 1.5
 _PARTIAL_PENALTY = 0.15
@@ -32,14 +32,16 @@ _PARTIAL_PENALTY = 0.15
 def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfig, ...]:
     timed = []
     block_ks = (32, 64, 80, 96, 128, 160, 192)
-    for block_q, block_k, stages in itertools.product((64, 128, 192, 256), block_ks, (2, 3)):
+    for block_q, block_k, stages in itertools.product((64, 128, 192), block_ks, (2, 3)):
         config = ForwardConfig(block_q, block_k, stages, heads_at_once=1)
         # Scores in float32, weights in 16 bits, and the output.
         spare = _MATRIX_REGISTERS[config.consumers] - 3 * block_k // 4 - problem.value_dim // 2
         if spare < 0 or not _suits_mask(problem, block_k) or forward.allocate(problem, config, chip) is None:
             continue
         steps = _steps(problem, config.blocking)
-        time = _makespan(steps + 0.5, problem.batch * problem.heads, chip) * _forward_step(problem, config)
+        time = _makespan(
+            steps + 0.13 * config.consumers**2, problem.batch * problem.heads, chip
+        ) * _forward_step(problem, config)
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
             time *= _SPILL_PENALTY
         streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
@@ -80,11 +82,12 @@ def _fastest_first[C](timed: list[tuple[float, C]]) -> tuple[C, ...]:
 def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
     """The longest of three: the tensor cores' work, everyone's softmax, and one consumer's chain of both."""
     widths = mma.padded_depth(problem.dim, problem.dtype) + problem.value_dim
-    softmax = 3.75 * _arithmetic(problem)
-    per_key = max(
-        3.55e-4 * config.block_q * widths, softmax * config.consumers, 3.2 + softmax + 0.018 * widths
-    )
-    return (per_key * config.block_k + 250) * (1 + 0.005 * config.stages)
+    softmax = 3.1 * _arithmetic(problem)
+    steps = max(1, 128 / config.block_k)  # what a step costs by itself stops shrinking at 128 keys
+    products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * steps)
+    softmaxes = config.consumers * (softmax + (0.005 * problem.value_dim + 0.3) * steps)
+    chain = softmax + 2.9 + 0.014 * widths + 0.5 * problem.has("bias") + 2 * steps
+    return max(products, softmaxes, chain) * config.block_k * (1 + 0.005 * config.stages)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,7 +99,9 @@ def _sweep_time(problem: AttentionProblem, plan: Sweep, chip: Chip) -> float:
         return math.inf
     widths = kept + sum(sweep.width(problem, name) for name in plan.resident) + 128 * plan.adds_queries
     widths -= 64 * (plan.adds_queries and problem.dim <= 64)
-    step = plan.block * (0.03 * widths + 5.7 * _arithmetic(problem)) + (585 if plan.adds_queries else 300)
+    step = plan.block * (0.03 * widths + 3.2 + 2.5 * _arithmetic(problem)) + (
+        585 if plan.adds_queries else 300
+    )
     if _option_registers(problem, plan.blocking) > spare + _OPTION_REGISTERS:
         step *= _SPILL_PENALTY
     steps = _steps(problem, plan.blocking) * plan.heads_per_tile + 1
@@ -111,17 +116,22 @@ def _sweep_time(problem: AttentionProblem, plan: Sweep, chip: Chip) -> float:
 
 def _arithmetic(problem: AttentionProblem) -> float:
     """The work on each score, in plain softmaxes."""
-    costs = [(problem.soft_cap, 0.6), (problem.has_unbounded_scores, 0.5), (problem.dropout_rate, 1.0)]
+    costs = [
+        (problem.has("bias"), 0.5),
+        (problem.soft_cap, 1),
+        (problem.score_mod, 1),
+        (problem.dropout_rate, 1.5),
+    ]
     return 1 + sum(cost for is_on, cost in costs if is_on)
 
 
 def _option_registers(problem: AttentionProblem, blocking: Blocking) -> int:
     """What options hold per thread while a block's scores are live."""
     axis, columns = (3, blocking.keys) if blocking.tiles == "queries" else (2, blocking.queries)
+    if not problem.is_backward:  # where a 16-bit bias is consumed as it is loaded
+        return columns // 4 if problem.has("bias") and problem.inputs["bias"].dtype.itemsize > 2 else 0
     quarters = problem.has("bias") and problem.inputs["bias"].shape[axis] > 1
-    quarters += sides.is_dense(problem, "bias") and problem.inputs["bias"].dtype.itemsize > 2
-    if problem.is_backward:
-        quarters += bool(problem.soft_cap) + bool(problem.dropout_rate) + problem.has_unbounded_scores
+    quarters += bool(problem.soft_cap) + bool(problem.dropout_rate) + problem.has_unbounded_scores
     return quarters * columns // 4
 
 

@@ -1,8 +1,10 @@
 """The forward pass: a persistent kernel whose consumers each own 64 queries of a tile.
 
 A step issues two products together: this block's scores, and the last block's weights times its values.
-The softmax then runs under the second, and under the other consumers' products. The pipeline never drains
-between tiles: a tile's first step carries the last product of the tile before, and then stores that one.
+Consumers take turns, so that one's softmax runs under another's products. The pipeline never drains between
+tiles: a tile's first step carries the last product of the tile before, and then stores that one.
+
+ptxas lifts the wait for the second product above most of the softmax. Holding it down measured 3 to 5% slower.
 """
 
 import dataclasses
@@ -241,10 +243,10 @@ class _Consumer(_Role):
         dots = mma.start(rows.row_band(self.index * WARPGROUP_ROWS, WARPGROUP_ROWS), columns)
         out = self._start_values(state)
         self.turns.hand_over()
-        block = block.with_bias(self.scratch.bias, state.item, self.index)
         finished = mma.wait(dots, pending=1)
         keys.release(state.item)
         pl.when(step == work.visits.total - 1)(lambda: queries.release(number))
+        block = block.with_bias(self.scratch.bias, state.item, self.index)
         return scores.from_dots(self.problem, block, finished, partial=partial).values, out
 
     def _start_values(self, state: _Softmax) -> mma.Accumulator:

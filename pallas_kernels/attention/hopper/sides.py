@@ -115,6 +115,8 @@ class RegisterBlock:
 
     def read(self, operand: str) -> jax.Array:
         value = self.fetched[operand] if operand in self.fetched else self._load(operand)
+        if operand == "bias" and value.ndim:
+            return layouts.widen(value)
         return value != 0 if operand == "mask" else value
 
     def prefetched(self) -> Self:
@@ -138,7 +140,13 @@ class RegisterBlock:
         return dataclasses.replace(self, fetched=self.fetched | {"bias": bias})
 
     def _index(self, axis: int) -> jax.Array:
-        return layouts.count_from((self.first_row, self.first_column)[axis], self.shape, axis)
+        rows = layouts.ramp(self.first_row, self.shape, 1, 0)
+        if axis == 0:
+            return rows
+        if self.problem.mask_mod or self.problem.dropout_rate:  # these work on columns by themselves
+            return layouts.ramp(self.first_column, self.shape, 0, 1)
+        # Windows and most score_mods subtract the row again, and a thread's two rows share their distances.
+        return rows + layouts.ramp(self.first_column - self.first_row, self.shape, -1, 1)
 
     def _axes(self, operand: str) -> tuple[int, ...]:
         """The axes of this block along which the operand varies."""

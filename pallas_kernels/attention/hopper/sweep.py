@@ -284,15 +284,18 @@ class _Consumer(_Role):
             self.scratch.rings[name].wait(item)
             if which < len(sweep.resident):
                 products.append(self._start_dots(sweep.resident[which], number, name, item))
-        rows = {name: self._row(name, block, item) for name in row_names(problem) if name != "delta"}
-        dots = mma.wait(products[0], pending=len(products) - 1)  # the exponentials run under the second
+        names = [name for name in row_names(problem) if name != "delta"]
+        early = names if len(names) * sweep.block <= 64 else []  # as far as there are registers for them
+        rows = {name: self._row(name, block, item) for name in early}
+        dots = mma.wait(products[0], pending=len(products) - 1)
+        rows |= {name: self._row(name, block, item) for name in names if name not in rows}
         block = block.with_bias(self.scratch.bias, item, self.index)
         scored = scores.from_dots(problem, block, dots, partial=partial)
         weights = scores.probabilities(problem, scored.values, rows)
         if not sweep.needs_score_gradient:
             return weights, None
-        delta = self._row("delta", block, item)
-        d_bias, d_scores = scores.gradients(problem, block, scored, weights, mma.wait(products[1]), delta)
+        d_weights, delta = mma.wait(products[1]), self._row("delta", block, item)
+        d_bias, d_scores = scores.gradients(problem, block, scored, weights, d_weights, delta)
         if "bias" in sweep.makes:
             self._add_bias_gradient(block, d_bias)
         return weights, d_scores.astype(problem.dtype)

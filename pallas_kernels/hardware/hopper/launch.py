@@ -94,7 +94,7 @@ def specialise(
     `registers` are those of a consumer thread and of a producer thread. By default the consumers get
     all that the producer can spare; summed over the warpgroups, there are 512.
     """
-    for_consumer, for_producer = registers or {1: (0, 0), 2: (240, 24), 3: (160, 32), 4: (112, 32)}[consumers]
+    for_consumer, for_producer = registers or {1: (0, 0), 2: (240, 24), 3: (160, 32)}[consumers]
     warpgroup = lax.axis_index("warpgroup")
     moves_registers = consumers > 1 and not interpreter.is_active()
 

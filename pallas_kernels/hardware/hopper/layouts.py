@@ -2,12 +2,17 @@
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.hardware.hopper import interpreter
 from pallas_kernels.hardware.hopper.launch import Ref
@@ -23,6 +28,8 @@ UNPAIRED = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
 
+_UNPACK = "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
+
 
 def full(shape: tuple[int, ...], value: float | jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """A constant matrix, or a constant per row, that a loop can carry."""
@@ -33,17 +40,37 @@ def iota(shape: tuple[int, int], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 
-def count_from(first: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
-    """`first + iota`, built so that the compiler keeps no register per column alive across a loop."""
-    if axis == 0:
-        return first + iota(shape, 0)
-    strip = first + iota((shape[0], 8), 1)
-    return jnp.concatenate([strip + column for column in range(0, shape[1], 8)], axis=1)
+def ramp(first: jax.Array, shape: tuple[int, int], per_row: int, per_column: int) -> jax.Array:
+    """first + per_row * row + per_column * column.
+
+    It is built as constants added to one number per thread, whose origin the compiler cannot see. So no
+    register per column stays alive across a loop, and equal elements of a thread are computed once.
+    """
+    plain = first + per_row * iota(shape, 0) + per_column * iota(shape, 1)
+    if interpreter.is_active():
+        return plain
+
+    @plgpu.inline_mgpu(
+        arg_types=(MATRIX,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.int32), MATRIX)
+    )
+    def count(_: Any, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pair = index.registers.flat[0]
+        corner = mgpu.utils.inline_ptx(
+            "mov.b32 $0, $1;", vector.extract(pair, [], [0]), result_types=pair.type.element_type
+        )
+        corners, registers = vector.broadcast(pair.type, corner), np.empty_like(index.registers)
+        for place, (band, strip, half) in enumerate(np.ndindex(shape[0] // 64, shape[1] // 8, 2)):
+            steps = per_row * (64 * band + 8 * half) + per_column * (8 * strip + np.arange(2))
+            constants = ir.DenseElementsAttr.get(steps.astype(np.int32), type=pair.type)
+            registers.flat[place] = arith.addi(corners, arith.constant(pair.type, constants))
+        return mgpu.FragmentedArray(_registers=registers, _layout=index.layout, _is_signed=True)
+
+    return count(plain)
 
 
-def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+def spread(values: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     """Repeats a vector that runs along `axis` over a matrix. It costs no instruction."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), MATRIX)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, [axis]), MATRIX)
 
 
 def load_vector(ref: Ref, axis: int) -> jax.Array:
@@ -57,3 +84,22 @@ def fold_columns(matrix: jax.Array) -> jax.Array:
     """Sums each row down to eight columns, which takes no traffic between threads."""
     strips = [matrix[:, first : first + 8] for first in range(0, matrix.shape[1], 8)]
     return functools.reduce(operator.add, strips)
+
+
+def widen(matrix: jax.Array) -> jax.Array:
+    """To float32. A pair of bfloat16 takes two instructions, where the compiler spends three."""
+    if matrix.dtype != jnp.bfloat16 or interpreter.is_active():
+        return matrix.astype(jnp.float32)
+
+    @plgpu.inline_mgpu(
+        arg_types=(MATRIX,), return_type=plgpu.ShapeDtypeStruct(matrix.shape, jnp.dtype(jnp.float32), MATRIX)
+    )
+    def unpack(_: Any, pairs: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        f32, registers = ir.F32Type.get(), np.empty_like(pairs.registers)
+        for index, pair in np.ndenumerate(pairs.registers):
+            word = mgpu.utils.bitcast(pair, ir.IntegerType.get_signless(32))
+            halves = mgpu.utils.inline_ptx(_UNPACK, word, result_types=(f32, f32))
+            registers[index] = vector.from_elements(ir.VectorType.get((2,), f32), halves)
+        return mgpu.FragmentedArray(_registers=registers, _layout=pairs.layout, _is_signed=None)
+
+    return unpack(matrix)
