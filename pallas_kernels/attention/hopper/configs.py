@@ -36,12 +36,14 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
         config = ForwardConfig(block_q, block_k, stages, heads_at_once=1)
         # Scores in float32, weights in 16 bits, and the output.
         spare = _MATRIX_REGISTERS[config.consumers] - 3 * block_k // 4 - problem.value_dim // 2
-        if spare < 0 or not _suits_mask(problem, block_k) or forward.allocate(problem, config, chip) is None:
+        scratch = forward.allocate(problem, config, chip)
+        if spare < 0 or scratch is None or block_k % _key_multiple(problem):
             continue
         steps = _steps(problem, config.blocking)
-        time = _makespan(
-            steps + 0.13 * config.consumers**2, problem.batch * problem.heads, chip
-        ) * _forward_step(problem, config)
+        # Storing a tile, and waiting for the next queries if they have no slot of their own.
+        between_tiles = 17 * config.consumers**2 / block_k + (scratch.queries.stages == 1)
+        heads = problem.batch * problem.heads
+        time = _makespan(steps + between_tiles, heads, chip) * _forward_step(problem, config)
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
             time *= _SPILL_PENALTY
         streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
@@ -83,8 +85,8 @@ def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
     """The longest of three: the tensor cores' work, everyone's softmax, and one consumer's chain of both."""
     widths = mma.padded_depth(problem.dim, problem.dtype) + problem.value_dim
     softmax = 3.1 * _arithmetic(problem)
-    steps = max(1, 128 / config.block_k)  # what a step costs by itself stops shrinking at 128 keys
-    products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * steps)
+    steps = 128 / config.block_k
+    products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * max(steps, 1))
     softmaxes = config.consumers * (softmax + (0.005 * problem.value_dim + 0.3) * steps)
     chain = softmax + 2.9 + 0.014 * widths + 0.5 * problem.has("bias") + 2 * steps
     return max(products, softmaxes, chain) * config.block_k * (1 + 0.005 * config.stages)
@@ -135,10 +137,12 @@ def _option_registers(problem: AttentionProblem, blocking: Blocking) -> int:
     return quarters * columns // 4
 
 
-def _suits_mask(problem: AttentionProblem, block_k: int) -> bool:
-    """A dense mask comes in whole words."""
-    is_dense = sides.is_dense(problem, "mask") or (problem.mask_mod and problem.mask_mod.obstacle)
-    return not is_dense or block_k % WORD == 0
+def _key_multiple(problem: AttentionProblem) -> int:
+    """A dense bias comes in whole chunks, and a dense mask in whole words."""
+    if sides.is_dense(problem, "bias"):
+        return 64 if problem.inputs["bias"].dtype.itemsize == 2 else 32
+    is_masked = sides.is_dense(problem, "mask") or (problem.mask_mod and problem.mask_mod.obstacle)
+    return WORD if is_masked else 1
 
 
 def _steps(problem: AttentionProblem, blocking: Blocking) -> np.ndarray:

@@ -62,7 +62,8 @@ def ramp(first: jax.Array, shape: tuple[int, int], per_row: int, per_column: int
         for place, (band, strip, half) in enumerate(np.ndindex(shape[0] // 64, shape[1] // 8, 2)):
             steps = per_row * (64 * band + 8 * half) + per_column * (8 * strip + np.arange(2))
             constants = ir.DenseElementsAttr.get(steps.astype(np.int32), type=pair.type)
-            registers.flat[place] = arith.addi(corners, arith.constant(pair.type, constants))
+            offsets = arith.constant(pair.type, constants)  # type: ignore[call-arg, arg-type]
+            registers.flat[place] = arith.addi(corners, offsets)
         return mgpu.FragmentedArray(_registers=registers, _layout=index.layout, _is_signed=True)
 
     return count(plain)
