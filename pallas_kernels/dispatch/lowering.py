@@ -70,7 +70,7 @@ def _lower_without_explicit_axes(
 ) -> Any:
     again = functools.partial(bind, call)
     if not _is_per_device(ctx):
-        obstacle = _obstacle_to_partitioning(ctx, chip)
+        obstacle = _obstacle_to_partitioning(ctx, call, chip)
         if obstacle is None:
             if call.recorder is not None:
                 call.recorder.needs_compiling = True
@@ -123,7 +123,7 @@ def _mesh(ctx: mlir.LoweringRuleContext) -> Any:
     return context.abstract_mesh if mesh.empty else mesh
 
 
-def _obstacle_to_partitioning(ctx: mlir.LoweringRuleContext, chip: Chip) -> str | None:
+def _obstacle_to_partitioning(ctx: mlir.LoweringRuleContext, call: Call, chip: Chip) -> str | None:
     """Why `custom_partitioning` cannot split the call over automatic mesh axes."""
     context: Any = ctx.module_context.axis_context
     if hasattr(context, "manual_axes"):
@@ -132,6 +132,8 @@ def _obstacle_to_partitioning(ctx: mlir.LoweringRuleContext, chip: Chip) -> str 
         place = "in a program without concrete devices"
     elif chip.platform == "tpu":
         place = "on a TPU"
+    elif chip.platform == "cpu" and call.implementation not in (None, PLAIN_JAX):
+        place = "in the interpreter"
     else:
         return None
     return f"JAX cannot split a kernel over automatic mesh axes {place}. Use explicit axes or shard_map."

@@ -16,21 +16,24 @@ from jax.experimental.custom_partitioning import (
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from pallas_kernels.dispatch.call import Call
+from pallas_kernels.dispatch.reuse import LoweredOnce
 from pallas_kernels.dispatch.sharding import Run, Split, label_sizes, with_axis_types
 
 
 def over_automatic_axes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
     """Leaves the split to the compiler, which calls back once it has propagated the shardings."""
+    by_split: dict[Any, LoweredOnce] = {}
 
     def partition(mesh: Any, inputs: Any, outputs: Any) -> Any:
         # The compiler does not enforce the rule, so these shardings are only wishes.
         arrays = {**call.name_inputs(inputs), **dict(zip(call.problem.outputs, outputs, strict=True))}
         split = Split(call, inputs, mesh, {name: _spec_of(x, mesh) for name, x in arrays.items()})
+        share = by_split.setdefault((split.in_specs, split.out_specs), LoweredOnce(split.per_device(run)))
 
         def per_device(*operands: jax.Array) -> Sequence[jax.Array]:
             # The compiler calls this under whichever mesh the user has set.
             with jax.sharding.use_abstract_mesh(with_axis_types(mesh.abstract_mesh, AxisType.Manual)):
-                return split.per_device(run)(*operands)
+                return share(*operands)
 
         return mesh, per_device, split.shardings(split.out_specs), split.shardings(split.in_specs)
 

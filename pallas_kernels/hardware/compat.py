@@ -122,3 +122,16 @@ def interpreter_threads_on(device: Any) -> Iterator[None]:
         yield
     finally:
         thread_map._run_jaxpr = original
+
+
+def lower_to_module(jaxpr: Any, like: Any) -> Any:
+    """A module of its own, for the platform and mesh of the module context `like`. `jit` would reset both."""
+    from jax._src.interpreters import mlir
+
+    return mlir.build_mlir_module_helper(
+        jaxpr,
+        name="per_device",
+        platforms=like.platforms,
+        backend=like.backend,
+        axis_context=like.axis_context,
+    )

@@ -98,6 +98,26 @@ def test_inside_a_partly_manual_shard_map(kind, implementation):
 
 
 @every_mesh
+def test_an_interpreted_kernel_runs_on_sharded_operands(kind):
+    args, specs = operands((4, 8, 8, 2), (4, 4, 2), (4, 8)), [HEADS, P("data", "model"), P("data")]
+    check(cpu_mesh(kind), functools.partial(toy, implementation="triton"), reference, args, specs)
+
+
+@pytest.mark.quick
+@every_mesh
+def test_equal_sharded_layers_are_lowered_once(kind):
+    def model(x, weight, shift):
+        for _ in range(8):
+            x = x + toy(x, weight, shift)[..., None]
+        return x
+
+    mesh, args = cpu_mesh(kind), operands((4, 8, 8, 2), (4, 4, 2), (4, 8))
+    with jax.set_mesh(mesh):
+        jax.jit(model)(*place(mesh, args, [HEADS, P("data", "model"), P("data")]))
+    assert len(RUNS) == 1
+
+
+@every_mesh
 def test_sharded_arrays_need_neither_jit_nor_a_current_mesh(kind):
     args = operands((4, 8, 8, 2), (4, 4, 2), (4, 8))
     placed = place(cpu_mesh(kind), args, [HEADS, P("data", "model"), P("data")])
