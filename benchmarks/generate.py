@@ -149,17 +149,18 @@ def _rate(row: Row) -> str:
 
 def _tuner(figures: dict[str, Any]) -> str:
     lines = []
-    if problems := figures.get("search", {}).get("problems"):
+    if problems := figures.get("search", {}).get("rows"):
         for name, label in (("model", "Cost model alone"), ("online", "Online tuning")):
             speeds = [problem["grid"] / problem[name] for problem in problems]
             about = f"{label}, as a share of the grid winner's speed, over {len(speeds)} problems"
             lines.append([about, f"{statistics.geometric_mean(speeds):.3f} (worst {min(speeds):.3f})"])
-    if layer := figures.get("layer"):
-        first, second = layer["first"], layer["second"]
+    runs = figures.get("layer", {}).get("rows", [])
+    for first in runs[:1]:
         about = (
             f"Online tuning of a Qwen3-30B-A3B layer, {first['searches']} problems on {first['cores']} cores"
         )
         lines.append([about, f"{first['tuning_seconds']:.1f} s"])
+    for second in runs[1:]:
         lines.append(["Problems that the next process tunes", str(second["searches"])])
         lines.append(
             ["What a stored result adds to tracing a call", f"{second['lookup_milliseconds']:.2f} ms"]
@@ -175,7 +176,7 @@ def _preflight(figures: dict[str, Any]) -> str:
         return ""
     rows = [
         [each["case"], f"`{each['kind']}`", f"{each['estimated']:,.0f}", f"{each['measured']:,.0f}"]
-        for each in figures["preflight"]["cases"]
+        for each in figures["preflight"]["rows"]
     ]
     headings = [figures["device_kind"], "Finding", "Estimated saving µs", "Measured saving µs"]
     return f"{_table(headings, rows)}\n\n{_setting(figures['preflight'])}"

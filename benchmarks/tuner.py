@@ -8,8 +8,6 @@ preflight  each kind of finding's estimated saving against the measured one
 """
 
 import argparse
-import collections
-import concurrent.futures
 import dataclasses
 import functools
 import json
@@ -17,40 +15,39 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels.bench.results import circumstances
 from pallas_kernels.dispatch.choice import choose
-from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
+from pallas_kernels.tuner.compiling import compile_candidate
 from pallas_kernels.tuner.mode import Mode
-from pallas_kernels.tuner.outcome import Outcome
-from pallas_kernels.tuner.search import Breadth
-from pallas_kernels.tuner.sweep import Sweep, questions_of
+from pallas_kernels.tuner.search import Search
+from pallas_kernels.tuner.sweep import questions_of
 from pallas_kernels.workloads import files
-from pallas_kernels.workloads.calls import Attention, Call, Matmul
+from pallas_kernels.workloads.calls import Attention, Call, Matmul, standard_noise
 
+PARTS = ("layer", "search", "preflight")
 ROUNDS = 5
 QWEN = Path(__file__).parents[1] / "tuning" / "qwen3-30b-a3b.json"
 
 UNSEEN: list[Call] = [
-    Attention(batch=3, queries=3000, keys=3000, heads=28, kv_heads=4, dim=128, causal=True),
-    Attention(batch=6, queries=1500, keys=1500, heads=20, kv_heads=20, dim=64, backward=True),
-    Attention(batch=12, queries=1, keys=5000, heads=40, kv_heads=8, dim=128, uneven=True),
-    Matmul(m=3000, n=5120, k=5120),
-    Matmul(m=700, n=3072, k=8192),
+    Attention(batch=3, queries=3000, keys=3000, heads=20, kv_heads=20, dim=128, causal=True, backward=True),
     Matmul(m=6000, n=4304, k=1152, bias=True, activation="gelu"),
-    Matmul(m=2500, n=9728, k=2560, gated=True, activation="silu"),
-    Matmul(m=24, n=12288, k=4096),
+    Matmul(m=3000, n=5120, k=5120),
     Matmul(m=18000, n=1408, k=2048, groups=64),
+    Matmul(m=700, n=3072, k=8192),
+    Attention(batch=12, queries=1, keys=5000, heads=40, kv_heads=8, dim=128, uneven=True),
+    Matmul(m=24, n=12288, k=4096),
 ]
 """Of models that have no workload in tuning/, so that no shipped result is near them."""
 
@@ -66,22 +63,18 @@ def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list
     return [round(watch.median, 2) for watch in watches]
 
 
-def time_afresh(job: tuple[Call, dict[str, Outcome]], link: pool.Link) -> dict[str, Any]:
-    call, outcomes = job
-    grid = outcomes["grid"]
-    question = next(each for each in questions_of(call, None) if each.problem.pass_name == grid.pass_name)
-    problem, chip = question.problem, question.chip
+def compare_searches(call: Call, index: int, link: pool.Link) -> dict[str, Any]:
+    """The two searches and the last race share their executables, but no timing."""
+    question = questions_of(call, None)[index]
+    problem, chip, compiler = question.problem, question.chip, functools.cache(compile_candidate)
+    grid = Search(question, "grid", link, compiler=compiler).run(threads=4)
+    quick = Search(question, "quick", link, compiler=compiler).run(threads=1)
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
-    for name, outcome in outcomes.items():
+    for name, outcome in (("online", quick), ("grid", grid)):
         found = lookup.stored(question, [outcome.result()], reach="exact")
         assert found
         picks[name] = found.kernel, found.config
-    programs = {
-        pick: jax.jit(functools.partial(run_kernel, pick[0], problem, pick[1], chip))
-        .lower(problem.inputs)
-        .compile()
-        for pick in dict.fromkeys(picks.values())
-    }
+    programs = {pick: compiler(pick[0], problem, pick[1], chip) for pick in picks.values()}
     with link.turn():
         inputs = problem.sample(jax.random.key(1))
         times = dict(
@@ -96,49 +89,25 @@ def time_afresh(job: tuple[Call, dict[str, Outcome]], link: pool.Link) -> dict[s
     }
 
 
-def run_jobs(function: Callable[[Any, pool.Link], Any], jobs: Sequence[Any], workers: int) -> Iterator[Any]:
-    runner: pool.Pool[Any] = pool.Pool(function, workers=workers, timeout=60)
-    runner.jobs.extend(jobs)
-    for finished in runner.run():
-        if finished.failure:
-            raise RuntimeError(f"{finished.job}: {finished.failure}")
-        print(finished.value, flush=True)
-        yield finished.value
+def _step(calls: Sequence[Call], inputs: Sequence[Any]) -> list[Any]:
+    return [call.ours()(each) for call, each in zip(calls, inputs, strict=True)]
 
 
-def measure_search(calls: Sequence[Call] = UNSEEN, workers: int | None = None) -> dict[str, Any]:
-    workers = pool.default_workers(jax.local_devices()[0]) if workers is None else workers
-    found: dict[str, dict[str, Outcome]] = collections.defaultdict(dict)
-    breadths: dict[str, Breadth] = {"online": "quick", "grid": "grid"}
-    for name, breadth in breadths.items():
-        with tempfile.TemporaryDirectory() as cache:
-            for outcome in Sweep(
-                calls=calls, results=store.at(Path(cache)), search=breadth, workers=workers
-            ).run():
-                found[outcome.title][name] = outcome
-    asked = [
-        (call, Outcome.of(each, status="skipped")) for call in calls for each in questions_of(call, None)
-    ]
-    jobs = [(call, found[blank.title]) for call, blank in asked]
-    return {"problems": list(run_jobs(time_afresh, jobs, workers))}
-
-
-def compile_layer(job: tuple[Sequence[Sequence[Call]], str], link: pool.Link) -> dict[str, Any]:
+def compile_layer(
+    steps: Sequence[Sequence[Call]], cache: str, is_second: bool, link: pool.Link
+) -> dict[str, Any]:
     """Lowers one program for each step, in online mode, with the shipped tables out of reach."""
-    steps, os.environ[store.CACHE_VARIABLE] = job
+    os.environ[store.CACHE_VARIABLE] = cache
     store.shipped = list  # type: ignore[assignment]
     with pk.tuning_mode("online"):
         for calls in steps:
-            step = jax.jit(
-                lambda inputs, calls=calls: [c.ours()(x) for c, x in zip(calls, inputs, strict=True)]
-            )
-            step.lower([call.abstract_inputs() for call in calls])
+            record(functools.partial(_step, calls), [call.abstract_inputs() for call in calls])
     return {
         "cores": pool.usable_cores(),
         "searches": len(online.session.searched),
         "tuning_seconds": round(online.session.seconds, 1),
         "results": len(store.user().results()),
-        **({} if online.session.searched else _cost_of_a_stored_result(steps[0])),
+        **(_cost_of_a_stored_result(steps[0]) if is_second else {}),
     }
 
 
@@ -174,13 +143,9 @@ def _lowers_alike(call: Call) -> bool:
         return with_result == text(implementation=stored.implementation, config=stored.config)
 
 
-def measure_layer(steps: Sequence[Sequence[Call]] | None = None) -> dict[str, Any]:
-    if steps is None:
-        model = dataclasses.replace(files.read_model(QWEN), vocabulary=None)
-        steps = [model.step(4096), model.decoding_step(32, 8192)]
-    with tempfile.TemporaryDirectory() as cache:
-        (first,), (second,) = (list(run_jobs(compile_layer, [(steps, cache)], workers=1)) for _ in range(2))
-    return {"first": first, "second": second}
+def qwen_layer() -> list[list[Call]]:
+    model = dataclasses.replace(files.read_model(QWEN), vocabulary=None)
+    return [list(dict.fromkeys(calls)) for calls in (model.step(8192), model.decoding_step(32, 8192))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,57 +198,72 @@ ADVICE = [
 ]
 
 
-def measure_preflight(advice: Sequence[Advice] = ADVICE) -> dict[str, Any]:
-    def prepare(program: tuple[Any, ...]) -> tuple[Any, list[jax.Array]]:
-        function, *specs = program
-        arrays = [jax.random.normal(jax.random.key(i), x.shape, x.dtype) for i, x in enumerate(specs)]
-        return jax.jit(lambda arrays: function(*arrays)).lower(arrays).compile(), arrays
-
-    chip, cases = describe(jax.local_devices()[0]), []
-    programs = list(dict.fromkeys(program for each in advice for program in (each.before, each.after)))
-    with concurrent.futures.ThreadPoolExecutor(pool.usable_cores()) as threads:
-        prepared = dict(zip(programs, threads.map(prepare, programs), strict=True))
-    for each in advice:
-        before, after = race(*zip(prepared[each.before], prepared[each.after], strict=True), chip)
-        estimated = sum(x.wasted_microseconds for x in pk.preflight(*each.before) if x.kind == each.kind)
-        figures = {
-            "estimated": estimated,
-            "measured": before - after * each.work,
-            "before": before,
-            "after": after,
-        }
-        cases.append(
-            {"case": each.case, "kind": each.kind, **{name: round(x, 1) for name, x in figures.items()}}
-        )
-        print(cases[-1], flush=True)
-    return {"cases": cases}
+def check_advice(advice: Advice, link: pool.Link) -> dict[str, Any]:
+    programs = advice.before, advice.after
+    with link.shared_turn():
+        compiled = [jax.jit(lambda arrays, f=f: f(*arrays)).lower(specs).compile() for f, *specs in programs]
+    arrays = [[np.resize(standard_noise().astype(x.dtype), x.shape) for x in specs] for _, *specs in programs]
+    with link.turn():
+        before, after = race(compiled, jax.device_put(arrays), describe(jax.local_devices()[0]))
+    estimated = sum(x.wasted_microseconds for x in pk.preflight(*advice.before) if x.kind == advice.kind)
+    figures = {
+        "estimated": estimated,
+        "measured": before - after * advice.work,
+        "before": before,
+        "after": after,
+    }
+    return {"case": advice.case, "kind": advice.kind, **{name: round(x, 1) for name, x in figures.items()}}
 
 
-PARTS: dict[str, Callable[[], dict[str, Any]]] = {
-    "search": measure_search,
-    "layer": measure_layer,
-    "preflight": measure_preflight,
-}
+def run_job(job: tuple[Any, ...], link: pool.Link) -> Any:
+    part, *arguments = job
+    if part == "preflight":
+        return check_advice(ADVICE[arguments[0]], link)
+    return {"search": compare_searches, "layer": compile_layer}[part](*arguments, link)
+
+
+def measure(parts: Sequence[str], cache: str, workers: int) -> Iterator[tuple[str, Any]]:
+    """Each figure as it comes, with its part. The layer is first tuned with the machine to itself."""
+    rounds: list[list[tuple[Any, ...]]] = [[], []]
+    if "search" in parts:
+        rounds[1] += [("search", call, i) for call in UNSEEN for i in range(len(questions_of(call, None)))]
+    if "layer" in parts:
+        for index, jobs in enumerate(rounds):
+            jobs.insert(0, ("layer", qwen_layer(), cache, index == 1))
+    if "preflight" in parts:
+        rounds[1] += [("preflight", index) for index in range(len(ADVICE))]
+    for jobs in rounds:
+        runner: pool.Pool[Any] = pool.Pool(run_job, workers=workers, timeout=60)
+        runner.jobs.extend(jobs)
+        for finished in runner.run():
+            print(finished.value or f"{finished.job} failed: {finished.failure}", flush=True)
+            if finished.value:
+                yield finished.job[0], finished.value
 
 
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pool.start_importing()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", choices=list(PARTS), help="by default, all")
-    parser.add_argument("--output", type=Path, required=True, help="parts that it already has are kept")
+    parser.add_argument("parts", nargs="*", choices=PARTS, help="by default, all")
+    parser.add_argument("--output", type=Path, required=True, help="the other parts that it has are kept")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="an empty one, for the layer's results")
     options = parser.parse_args()
-    kind = jax.local_devices()[0].device_kind
-    figures = json.loads(options.output.read_text()) if options.output.exists() else {"device_kind": kind}
-    if figures["device_kind"] != kind:
-        parser.error(f"{options.output} holds figures for {figures['device_kind']}, not {kind}.")
-    for part in options.parts or PARTS:
-        figures[part] = PARTS[part]() | circumstances(None)
-        store.write_atomically(options.output, json.dumps(figures, indent=1) + "\n")
+    device, parts = jax.local_devices()[0], options.parts or PARTS
+    figures = json.loads(options.output.read_text()) if options.output.exists() else {}
+    if figures.setdefault("device_kind", device.device_kind) != device.device_kind:
+        parser.error(
+            f"{options.output} holds figures for {figures['device_kind']}, not {device.device_kind}."
+        )
+    fresh = {part: circumstances(None) | {"rows": []} for part in parts}
+    with tempfile.TemporaryDirectory() as scratch:
+        for part, row in measure(parts, str(options.keep or scratch), pool.default_workers(device)):
+            fresh[part]["rows"].append(row)
+            figures[part] = fresh[part]
+            store.write_atomically(options.output, json.dumps(figures, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    from benchmarks import tuner  # Under its own name, so that workers can import its functions.
-
-    tuner.main()
+    main()

@@ -17,14 +17,16 @@ from pallas_kernels.bench.peers import PEERS
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import timing
+from pallas_kernels.tuner.compiling import NO_AUTOTUNING
 from pallas_kernels.tuner.lookup import kernel_name, knobs
 from pallas_kernels.tuner.pool import Link, first_line
-from pallas_kernels.workloads.calls import Call, Inputs
+from pallas_kernels.workloads.calls import NOISE, Call, Inputs, standard_noise
 
 OURS = "ours"
-ROUNDS = 5
+ROUNDS = 3
 REST_SECONDS = 0.02
 COPY_BYTES = 1 << 29
+QUICK_COMPILATION = NO_AUTOTUNING | {"xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,7 @@ def run(job: Job, link: Link) -> dict[str, Any]:
     ours = _Contender(OURS, call, call.ours(job.implementation))
     contenders = [ours, *(_peer(name, call) for name in job.peers)]
     ran = _what_runs(ours)
-    ours.autotunes = any(entry["is_library"] for entry in ran)
+    ours.autotunes = any(entry["kernel"].startswith("xla/") for entry in ran)
     for contender in contenders:
         if contender.name in job.banned:
             contender.found["failure"] = job.banned[contender.name]
@@ -63,21 +65,18 @@ def run(job: Job, link: Link) -> dict[str, Any]:
             _compile(contender, link)
     link.note(None)
     tools = _Tools(call, [contender.call for contender in contenders], chip)
-    asked = time.monotonic()
+    if late := [contender for contender in contenders if contender.autotunes and not contender.found]:
+        with link.shared_turn():
+            for contender in late:
+                _compile(contender, link)
     with link.turn():
         started = time.monotonic()
-        for contender in contenders:
-            if contender.autotunes and not contender.found:
-                _compile(contender, link)
-        compiled = time.monotonic()
         extras = _race([each for each in contenders if each.compiled], tools, job, link)
-        turn = {"waiting": started - asked, "compiling": compiled - started}
-        turn["timing"] = time.monotonic() - compiled
+        extras["turn_seconds"] = round(time.monotonic() - started, 2)
     return {
         **describe_row(job),
         "ran": ran,
         "contenders": {contender.name: contender.found for contender in contenders},
-        "turn_seconds": {name: round(seconds, 2) for name, seconds in turn.items()},
         **extras,
     }
 
@@ -144,9 +143,8 @@ class _Tools:
 
     def __init__(self, call: Call, calls: list[Call], chip: Chip) -> None:
         self.call, self.chip = call, chip
-        self.makers = {
-            each: self._compiled(functools.partial(_inputs, each)) for each in dict.fromkeys(calls)
-        }
+        self.clock, self.noise = timing.clock_for(chip.platform), _noise_on_device()
+        self.makers = {each: self._compiled(each.inputs, NOISE) for each in dict.fromkeys(calls)}
         inputs = call.abstract_inputs()
         self.expected = self._compiled(functools.partial(truth.expected, call), inputs)
         self.bytes_moved = call.bytes_moved
@@ -159,26 +157,26 @@ class _Tools:
             self.copy = self._compiled(jnp.invert, self.fill.out_info)
 
     def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        options = None if self.chip.platform == "tpu" else timing.NO_AUTOTUNING
+        options = None if self.chip.platform == "tpu" else QUICK_COMPILATION
         return jax.jit(function).lower(*arguments).compile(options)
 
 
-def _inputs(call: Call) -> Inputs:
-    return call.inputs(jax.random.key(0))
+@functools.cache
+def _noise_on_device() -> jax.Array:
+    return jax.device_put(standard_noise())
 
 
 def _race(contenders: list[_Contender], tools: _Tools, job: Job, link: Link) -> dict[str, Any]:
     link.note(None)
-    inputs = {tools.call: tools.makers[tools.call]()}
+    inputs = {tools.call: tools.makers[tools.call](tools.noise)}
     want = jax.block_until_ready(tools.expected(inputs[tools.call]))
     for contender in contenders:
         link.note(contender.name)
         if contender.call not in inputs:
-            inputs[contender.call] = tools.makers[contender.call]()
+            inputs[contender.call] = tools.makers[contender.call](tools.noise)
         _check(contender, inputs[contender.call], want, tools)
     del want
-    clock = timing.clock_for(tools.chip.platform)
-    clock = dataclasses.replace(clock, rest_seconds=clock.rest_seconds and REST_SECONDS)
+    clock = dataclasses.replace(tools.clock, rest_seconds=tools.clock.rest_seconds and REST_SECONDS)
     watches = {contender.name: contender.watch for contender in contenders if contender.watch}
     if job.sustained_seconds:
         _run_without_rest(watches, job.sustained_seconds, link)
@@ -191,7 +189,7 @@ def _race(contenders: list[_Contender], tools: _Tools, job: Job, link: Link) -> 
     extras = {"bytes": tools.bytes_moved, "clock": "wall clock" if job.sustained_seconds else clock.name}
     if tools.copy:
         copy = timing.Stopwatch(tools.copy, [tools.fill()])
-        _run_in_bursts({None: copy}, dataclasses.replace(clock, rest_seconds=0), link, rounds=2)
+        _run_in_bursts({None: copy}, dataclasses.replace(clock, rest_seconds=0), link, rounds=1)
         extras["copy_bytes_per_second"] = round(2 * COPY_BYTES / copy.median * 1e6)
     return extras
 

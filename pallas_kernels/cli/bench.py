@@ -63,6 +63,8 @@ def run(options: argparse.Namespace) -> int:
     common.check_writable(options.output)
     if options.merge:
         return _merge(output, options.merge, options.output)
+    if options.workers != 0:
+        pool.start_importing()
     started, device = time.monotonic(), jax.local_devices()[0]
     platform = describe(device).platform
     chosen = cases.select(options.cases or (["small"] if platform == "cpu" else ["dense", "plain", "fused"]))
@@ -70,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     saved.check_card(device.device_kind, options.output)
     workers = pool.default_workers(device) if options.workers is None else options.workers
     runner: pool.Pool[race.Job] = pool.Pool(race.run, workers=workers, timeout=options.timeout)
-    for case in chosen:
+    for case in sorted(chosen, key=_slowness_to_compile, reverse=True):
         peers = _peers(case, options.peers, platform)
         runner.jobs.append(race.Job(case, peers, options.implementation, options.sustained))
     about, rows = circumstances(options.commit), []
@@ -90,6 +92,11 @@ def run(options: argparse.Namespace) -> int:
     return int(any(row.failure for row in rows))
 
 
+def _slowness_to_compile(case: cases.Case) -> tuple[bool, ...]:
+    """The slowest start first, so that none is left to compile alone at the end."""
+    return case.group == "dtypes", case.call.backward, case.call.op == "attention"
+
+
 def _rows(runner: pool.Pool[race.Job]) -> Iterator[Row]:
     """A case whose process is lost is run again without the peer that was at work."""
     for finished in runner.run():
@@ -99,12 +106,15 @@ def _rows(runner: pool.Pool[race.Job]) -> Iterator[Row]:
         elif culprit in job.peers and culprit not in job.banned:
             runner.jobs.appendleft(dataclasses.replace(job, banned={**job.banned, culprit: finished.failure}))
         else:
-            failed = {"ran": [], "contenders": {race.OURS: {"failure": finished.failure}}}
+            during = "" if culprit == race.OURS else ", in the benchmark's own steps"
+            failed = {"ran": [], "contenders": {race.OURS: {"failure": f"{finished.failure}{during}"}}}
             yield Row(race.describe_row(job) | failed)
 
 
 def _peers(case: cases.Case, text: str, platform: str) -> tuple[str, ...]:
     baseline = [name for name in case.baseline if PEERS[name].is_available(platform)]
+    if not case.call.backward:  # cuDNN refuses odd lengths only in training.
+        baseline = [name for name in baseline if name != "cudnn-padded"]
     # Plain XLA stands in where the usual library is missing.
     sets = {"baseline": baseline or (["xla"] if platform != "cuda" else []), "none": []}
     sets["all"] = [*sets["baseline"], *(name for name in case.others if PEERS[name].is_available(platform))]

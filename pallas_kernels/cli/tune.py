@@ -60,6 +60,8 @@ def run(options: argparse.Namespace) -> int:
     calls, shard = _calls(options), _shard(options.shard)
     if options.html:
         common.check_writable(options.html)
+    if options.workers != 0:
+        pool.start_importing()
     device, gpus = jax.local_devices()[0], _gpus(options.gpus)
     workers = pool.default_workers(device) if options.workers is None else options.workers
     if options.gpus and workers < len(gpus):

@@ -8,9 +8,8 @@ import collections
 import contextlib
 import dataclasses
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +19,15 @@ import jax
 
 COMPILE_PATIENCE = 5
 """A worker may be silent this many times longer while it compiles than while it holds the device."""
-MOST_GPU_WORKERS = 14
+LONGEST_WAIT = 6.0
+"""Timing waits this many seconds for another worker's autotuning. One that takes longer is busy compiling."""
+IDLE_MEMORY_SHARE = 0.7
+"""Of what JAX may use on a device, this much may be held by workers between their jobs."""
+MOST_GPU_WORKERS = 16
 """Each has a CUDA context of over half a gigabyte."""
 GIB = 1 << 30
+
+_PROCESSES = multiprocessing.get_context("forkserver")
 
 
 class Link:
@@ -35,6 +40,10 @@ class Link:
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """Sole use of the device."""
         return self._device
+
+    def shared_turn(self) -> contextlib.AbstractContextManager[Any]:
+        """For XLA's autotuning, which mostly compiles but uses the device now and then. Nobody is timing."""
+        return contextlib.nullcontext()
 
     def note(self, step: Any) -> None:
         """Says what is about to be tried, so that a crash can be blamed on it. It restarts the timeout."""
@@ -51,9 +60,15 @@ class _PipeLink(Link):
         with self._sending:
             self._pipe.send((kind, value))
 
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        return self._granted("running")
+
+    def shared_turn(self) -> contextlib.AbstractContextManager[Any]:
+        return self._granted("autotuning")
+
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        self.send("ask")
+    def _granted(self, state: str) -> Iterator[None]:
+        self.send("ask", state)
         self._pipe.recv()
         try:
             yield
@@ -82,43 +97,41 @@ def default_workers(device: jax.Device) -> int:
     if device.platform != "gpu":
         return int(device.platform == "cpu")
     memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-    return max(1, min(usable_cores() - 1, MOST_GPU_WORKERS, memory // (4 * GIB)))
+    return max(1, min(usable_cores(), MOST_GPU_WORKERS, memory // (3 * GIB)))
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def start_importing() -> None:
+    """Starts the process that workers are forked from. It imports JAX once for all, and starts no backend."""
+    _PROCESSES.set_forkserver_preload(["pallas_kernels.cli", "jax.experimental.pallas.mosaic_gpu"])
+    multiprocessing.forkserver.ensure_running()
+
+
 class _Worker:
-    def __init__(self, device: str | None, peers: int) -> None:
+    def __init__(self, device: str | None) -> None:
         self.device = device
-        self.pipe, theirs = multiprocessing.Pipe()
-        environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            **({} if device is None else {"CUDA_VISIBLE_DEVICES": device}),
-        }
-        # Not `multiprocessing`'s own start, which would run the user's main script again.
-        program = f"from {__name__} import serve; serve({theirs.fileno()}, {peers})"
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", program], pass_fds=[theirs.fileno()], env=environment
-        )
+        self.pipe, theirs = _PROCESSES.Pipe()
+        environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment |= {} if device is None else {"CUDA_VISIBLE_DEVICES": device}
+        self.process = _PROCESSES.Process(target=_serve, args=(theirs, environment), daemon=True)
+        self.process.start()
         theirs.close()
         self.job: Any = None
         self.step: Any = None
         self.state = "compiling"
-        self.heard = time.monotonic()
+        self.wanted = ""
+        """The state that it waits for."""
+        self.heard = self.granted = time.monotonic()
+        self.memory_share = 0.0
 
     def send(self, message: Any, state: str) -> None:
-        self.state, self.heard = state, time.monotonic()
+        self.state = state
+        self.heard = self.granted = time.monotonic()
         with contextlib.suppress(OSError):  # A dead worker is noticed when its pipe is next read.
             self.pipe.send(message)
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.pipe.close()
 
 
 class Pool[Job]:
@@ -147,6 +160,8 @@ class Pool[Job]:
         """Each job's end, as it comes."""
         if not self._size:
             yield from self._run_here()
+            return
+        start_importing()
         try:
             while self.jobs or self._workers:
                 self._hire()
@@ -171,7 +186,7 @@ class Pool[Job]:
     def _hire(self) -> None:
         while self.jobs and len(self._workers) < self._size:
             device = min(self._devices, key=lambda name: sum(w.device == name for w in self._workers))
-            self._workers.append(_Worker(device, peers=-(-self._size // len(self._devices))))
+            self._workers.append(_Worker(device))
             self._assign(self._workers[-1])
 
     def _assign(self, worker: _Worker) -> None:
@@ -179,28 +194,43 @@ class Pool[Job]:
         worker.send((self._function, worker.job), "compiling")
 
     def _grant_turns(self) -> None:
+        """A device alternates: those who wait to time go one by one, then those who autotune together."""
         for device in self._devices:
             sharing = [worker for worker in self._workers if worker.device == device]
-            waiting = [worker for worker in sharing if worker.state == "waiting"]
-            if waiting and not any(worker.state == "running" for worker in sharing):
-                min(waiting, key=lambda worker: worker.heard).send(None, "running")
+            if any(worker.state == "running" for worker in sharing):
+                continue
+            waiting = sorted((w for w in sharing if w.state == "waiting"), key=lambda worker: worker.heard)
+            to_run = [worker for worker in waiting if worker.wanted == "running"]
+            if not to_run:
+                for worker in waiting:
+                    worker.send(None, "autotuning")
+            elif not any(
+                w.state == "autotuning" and time.monotonic() < w.granted + LONGEST_WAIT for w in sharing
+            ):
+                to_run[0].send(None, "running")
 
     def _listen(self, worker: _Worker) -> Iterator[Finished[Job]]:
         try:
             kind, value = worker.pipe.recv()
         except (EOFError, OSError):
-            yield self._fail(worker, f"its process died with exit code {worker.process.wait()}")
+            worker.process.join()
+            yield self._fail(worker, f"its process died with exit code {worker.process.exitcode}")
             return
         worker.heard = time.monotonic()
         if kind == "note":
             worker.step = value
-        elif kind in ("ask", "release"):
-            worker.state = "waiting" if kind == "ask" else "compiling"
+        elif kind == "ask":
+            worker.state, worker.wanted = "waiting", value
+        elif kind == "release":
+            worker.state = "compiling"
         elif kind == "raised":  # After a fault on a GPU, all that the process runs there fails.
             yield self._fail(worker, value)
         else:
-            yield Finished(worker.job, value)
-            if kind == "done" and self.jobs:
+            result, worker.memory_share = value
+            yield Finished(worker.job, result)
+            # JAX's allocator never returns memory to the device, so a worker that has grown is replaced.
+            held = sum(other.memory_share for other in self._workers if other.device == worker.device)
+            if self.jobs and held <= IDLE_MEMORY_SHARE:
                 self._assign(worker)
             else:
                 self._dismiss(worker)
@@ -215,28 +245,23 @@ class Pool[Job]:
         return Finished(worker.job, failure=reason, step=worker.step)
 
     def _dismiss(self, worker: _Worker) -> None:
-        # Freeing a CUDA context takes a while, which the other workers' turns need not wait for.
         worker.process.kill()
-        threading.Thread(target=worker.stop).start()
+        worker.pipe.close()
         self._workers.remove(worker)
 
 
-def serve(descriptor: int, peers: int) -> None:
-    """A worker's life. It shares its device with `peers` workers, itself included."""
-    pipe = multiprocessing.connection.Connection(descriptor)
+def _serve(pipe: multiprocessing.connection.Connection, environment: dict[str, str]) -> None:
+    """A worker's life."""
+    os.environ.clear()
+    os.environ.update(environment)
     link = _PipeLink(pipe)
-    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             function, job = pipe.recv()
             try:
-                value = function(job, link)
+                result = function(job, link)
             except Exception as error:
                 link.send("raised", first_line(error))
             else:
-                link.send("done and full" if _exceeds_share(peers) else "done", value)
-
-
-def _exceeds_share(peers: int) -> bool:
-    """JAX's allocator never returns memory to the device, so a worker that has grown must be replaced."""
-    memory = jax.local_devices()[0].memory_stats() or {}
-    return memory.get("pool_bytes", 0) > memory.get("bytes_limit", 0) / peers
+                memory = jax.local_devices()[0].memory_stats() or {}
+                link.send("done", (result, memory.get("pool_bytes", 0) / (memory.get("bytes_limit") or 1)))

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Problem, Standing
+from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.tuner import timing
+from pallas_kernels.tuner.compiling import autotunes, can_be_shared, compile_candidate, start_helpers
 from pallas_kernels.tuner.lookup import Question, kernel_name, knobs
 from pallas_kernels.tuner.mode import tuning_mode
 from pallas_kernels.tuner.outcome import Outcome, Trial, in_order_of_merit
@@ -24,6 +25,8 @@ from pallas_kernels.tuner.pool import Link, first_line, usable_cores
 type Breadth = Literal["grid", "quick"]
 
 QUICK_CONFIGS = 4
+THREADS_PER_CORE = 2
+"""Many of them only wait for a helper to lower their candidate."""
 CUTS = (1.25, 1.10, 1.05, 1.05, math.inf)
 """One entry per round of timing: a candidate this many times slower than the leader then drops out."""
 
@@ -74,6 +77,7 @@ class Search:
         banned: candidates not to try, by index, with the reason: they ended an earlier attempt.
         entrants: the only candidates to try, by index, where others try the rest.
         deadline: by `time.monotonic`. After it, only the default and the library are still compiled.
+        compiler: makes a candidate's executable.
     """
 
     def __init__(
@@ -84,9 +88,11 @@ class Search:
         banned: Mapping[int, str] | None = None,
         entrants: Collection[int] | None = None,
         deadline: float = math.inf,
+        compiler: Callable[[Kernel, Problem, Any, Chip], Any] = compile_candidate,
     ) -> None:
         self.question, self._breadth, self._link, self._deadline = question, breadth, link or Link(), deadline
         self._candidates = candidates(question, breadth)
+        self._compiler = compiler
         self._is_cut_short = False
         self._started = time.monotonic()
         self._entrants = range(len(self._candidates)) if entrants is None else sorted(entrants)
@@ -97,6 +103,10 @@ class Search:
         compile_together([self], self._link, threads)
         return self.race()
 
+    @property
+    def lowerings_to_share(self) -> int:
+        return sum(can_be_shared(entry.kernel, self.question.chip) for entry in self._candidates)
+
     def compile_steps(self) -> list[Callable[[], None]]:
         """Independent of each other, and free to run in any thread."""
         indices = [index for index, entry in enumerate(self._candidates) if not self._needs_turn(entry)]
@@ -104,6 +114,10 @@ class Search:
         return [functools.partial(self._in_context, *step) for step in steps]
 
     def race(self) -> Outcome:
+        if late := [index for index in self._entrants if self._needs_turn(self._candidates[index])]:
+            with self._link.shared_turn():
+                for index in late:
+                    self._in_context(self._compile, index)
         with self._link.turn():
             return in_new_thread(self._in_context, self._race)
 
@@ -120,12 +134,8 @@ class Search:
         ):
             return step(*arguments)
 
-    def _autotunes(self, candidate: Candidate) -> bool:
-        """XLA times its own choices of matmul on the GPU while it compiles."""
-        return candidate.kernel.is_library and self.question.chip.platform in ("cuda", "rocm")
-
     def _needs_turn(self, candidate: Candidate) -> bool:
-        return self._autotunes(candidate) and self._link.has_rivals
+        return self._link.has_rivals and autotunes(candidate.kernel, self.question.chip)
 
     def _warm_checker(self) -> None:
         problem = self.question.problem
@@ -142,18 +152,13 @@ class Search:
             candidate.rejection, self._is_cut_short = "not tried: the time budget ran out", True
             return
         self._link.note(("compiling", index))
-        function = jax.jit(functools.partial(run_kernel, candidate.kernel, problem, candidate.config, chip))
-        options = None if self._autotunes(candidate) or chip.platform == "tpu" else timing.NO_AUTOTUNING
         try:
-            candidate.compiled = function.lower(problem.inputs).compile(options)
+            candidate.compiled = self._compiler(candidate.kernel, problem, candidate.config, chip)
         except Exception as error:
             candidate.rejection = f"did not compile: {first_line(error)}"
 
     def _race(self) -> Outcome:
         problem, chip = self.question.problem, self.question.chip
-        for index, candidate in enumerate(self._candidates):
-            if self._needs_turn(candidate):
-                self._compile(index)
         self._link.note(("running", None))
         copies = timing.copies_beyond_cache(problem.sample(jax.random.key(0)), chip)
         clock = timing.clock_for(chip.platform)
@@ -219,8 +224,13 @@ class Search:
 
 def compile_together(searches: Sequence[Search], link: Link, threads: int | None = None) -> None:
     # Compiling loads the CPU and now and then the GPU, so no other thread of this process may be timing.
+    if not link.has_rivals:
+        start_helpers(sum(search.lowerings_to_share for search in searches))
     quiet = contextlib.nullcontext() if link.has_rivals else link.turn()
-    with quiet, concurrent.futures.ThreadPoolExecutor(threads or usable_cores()) as executor:
+    with (
+        quiet,
+        concurrent.futures.ThreadPoolExecutor(threads or THREADS_PER_CORE * usable_cores()) as executor,
+    ):
         try:
             for future in [executor.submit(step) for search in searches for step in search.compile_steps()]:
                 future.result()

@@ -17,13 +17,10 @@ from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.hardware.chip import Chip
 
 MOST_COPIES = 32
-BURST_MICROSECONDS = 10_000
+BURST_MICROSECONDS = 5_000
 """A burst this short ends before a GPU's power limit lowers its clock."""
-MOST_CALLS = 10
+FEWEST_CALLS, MOST_CALLS = 3, 10
 REST_PER_WORK = 4
-
-NO_AUTOTUNING = {"xla_gpu_autotune_level": 0}
-"""Compiler options that keep XLA off the GPU while it compiles, where others may be timing."""
 
 
 class Stopwatch:
@@ -71,8 +68,8 @@ class Clock:
 
     def burst(self, watch: Stopwatch) -> None:
         """A few calls in a row: more of a short function than of a long one."""
-        calls = math.ceil(BURST_MICROSECONDS / watch.median) if watch.microseconds else 2
-        calls = min(max(calls, 2), MOST_CALLS)
+        calls = math.ceil(BURST_MICROSECONDS / watch.median) if watch.microseconds else 0
+        calls = min(max(calls, FEWEST_CALLS), MOST_CALLS)
         self.record(watch, calls)
         time.sleep(min(self.rest_seconds, REST_PER_WORK * calls * watch.median / 1e6))
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -20,6 +21,13 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
 }
+NOISE = jax.ShapeDtypeStruct((4_194_301,), np.float32)
+"""Its length is prime, so that no two rows of an input start at the same place in it."""
+
+
+@functools.cache
+def standard_noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(NOISE.shape, np.float32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,8 +39,8 @@ class Call(abc.ABC):
     """The gradients too."""
 
     @abc.abstractmethod
-    def operands(self, key: jax.Array) -> Inputs:
-        """Random normal inputs. It can be traced."""
+    def operands(self, noise: jax.Array) -> Inputs:
+        """Inputs cut from `noise`, a vector of standard normal numbers. It can be traced."""
 
     @abc.abstractmethod
     def forward(self, inputs: Inputs, implementation: str | None = None) -> jax.Array:
@@ -46,12 +54,12 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> float: ...
 
-    def inputs(self, key: jax.Array) -> Inputs:
-        cotangent = {"cotangent": self._normal(key, 99, self.out_shape)} if self.backward else {}
-        return self.operands(key) | cotangent
+    def inputs(self, noise: jax.Array) -> Inputs:
+        cotangent = {"cotangent": self._normal(noise, 99, self.out_shape)} if self.backward else {}
+        return self.operands(noise) | cotangent
 
     def abstract_inputs(self) -> Inputs:
-        return jax.eval_shape(lambda: self.inputs(jax.random.key(0)))
+        return jax.eval_shape(self.inputs, NOISE)
 
     def program(self, forward: Forward) -> Callable[[Inputs], Inputs]:
         """`forward`, with the gradients of its floating operands if the call has a backward pass."""
@@ -83,8 +91,12 @@ class Call(abc.ABC):
         fields = [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
         return {"op": self.op, **{field.name: getattr(self, field.name) for field in fields}}
 
-    def _normal(self, key: jax.Array, index: int, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
-        return (jax.random.normal(jax.random.fold_in(key, index), shape) * scale).astype(self.dtype)
+    def _normal(self, noise: jax.Array, index: int, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
+        """A generator takes longer to compile than a case takes to time, so the noise is reused."""
+        places = (jnp.arange(math.prod(shape), dtype=jnp.uint32) + np.uint32(index * 40_009)) % np.uint32(
+            len(noise)
+        )
+        return (noise[places].reshape(shape) * scale).astype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -184,13 +196,13 @@ class Attention(Call):
         per_key = self.kv_heads * (self.dim + self.out_shape[-1])
         return super().bytes_moved - unseen * per_key * jnp.dtype(self.cache_dtype or self.dtype).itemsize
 
-    def operands(self, key: jax.Array) -> Inputs:
+    def operands(self, noise: jax.Array) -> Inputs:
         pages = self.batch * self.keys // (self.page_size or self.keys)
         cache = (pages, self.page_size or self.keys, self.kv_heads)
         inputs: Inputs = {
-            "query": self._normal(key, 0, (self.batch, self.queries, self.heads, self.dim)),
-            "key": self._normal(key, 1, (*cache, self.dim)),
-            "value": self._normal(key, 2, (*cache, self.out_shape[-1])),
+            "query": self._normal(noise, 0, (self.batch, self.queries, self.heads, self.dim)),
+            "key": self._normal(noise, 1, (*cache, self.dim)),
+            "value": self._normal(noise, 2, (*cache, self.out_shape[-1])),
         }
         if self.cache_dtype:
             inputs |= {
@@ -202,9 +214,9 @@ class Attention(Call):
         if self.uneven or self.page_size:
             inputs["lengths"] = jnp.asarray(self.lengths)
         if self.bias:
-            inputs["bias"] = self._normal(key, 3, (1, self.heads, self.queries, self.keys))
+            inputs["bias"] = self._normal(noise, 3, (1, self.heads, self.queries, self.keys))
         if self.sinks:
-            inputs["sinks"] = self._normal(key, 4, (self.heads,)).astype(jnp.float32)
+            inputs["sinks"] = self._normal(noise, 4, (self.heads,)).astype(jnp.float32)
         if self.documents:
             ids = jnp.broadcast_to(self.segment_ids, (self.batch, self.keys))
             mask = ids[:, None, :, None] == ids[:, None, None, :]
@@ -290,24 +302,24 @@ class Matmul(Call):
     def flops(self) -> float:
         return 2.0 * self.m * self.n * self.k * (1 + self.gated) * (3 if self.backward else 1)
 
-    def operands(self, key: jax.Array) -> Inputs:
+    def operands(self, noise: jax.Array) -> Inputs:
         weights = (self.n, self.k) if self.transposed else (self.k, self.n)
         weights_shape = (self.groups, *weights) if self.groups else weights
-        inputs: Inputs = {"lhs": self._normal(key, 0, (self.m, self.k))}
+        inputs: Inputs = {"lhs": self._normal(noise, 0, (self.m, self.k))}
         if self.lhs_dtype:
             block = (1, self.scale_block) if self.scale_block else (None, None)
             inputs["lhs"] = pk.quantize(inputs["lhs"], self.lhs_dtype, block)
         for index, name in enumerate(("rhs", "up")[: 1 + self.gated], start=1):
             # Scaled as weights are, so that an activation sees its whole curve.
-            inputs[name] = self._normal(key, index, weights_shape, self.k**-0.5)
+            inputs[name] = self._normal(noise, index, weights_shape, self.k**-0.5)
             if self.rhs_dtype:
                 across = self.scale_block if self.lhs_dtype or not self.scale_block else 1
                 along = (across, self.scale_block) if self.transposed else (self.scale_block, across)
                 inputs[name] = pk.quantize(inputs[name], self.rhs_dtype, along)
         if self.bias:
-            inputs["bias"] = self._normal(key, 3, (self.n,))
+            inputs["bias"] = self._normal(noise, 3, (self.n,))
         if self.residual:
-            inputs["residual"] = self._normal(key, 4, self.out_shape)
+            inputs["residual"] = self._normal(noise, 4, self.out_shape)
         if self.groups:
             inputs["group_sizes"] = jnp.asarray(self.group_sizes)
         return inputs

@@ -12,7 +12,7 @@ from pallas_kernels.bench.results import Results, Row
 from pallas_kernels.cli import main
 from pallas_kernels.hardware.chip import H100
 from pallas_kernels.tuner import timing
-from pallas_kernels.workloads.calls import Attention, Matmul
+from pallas_kernels.workloads.calls import Attention, Matmul, standard_noise
 
 attention = functools.partial(Attention, batch=2, queries=32, keys=32, heads=4, kv_heads=2, dim=16)
 TINY = cases.Case("small", "tiny", Matmul(m=16, n=24, k=32, dtype="float32"), ("xla",), ("wrong", "refuses"))
@@ -45,12 +45,12 @@ def test_only_cached_keys_that_are_seen_count_as_bytes():
 def test_the_benchmarks_truth_agrees_with_the_package(call, monkeypatch):
     monkeypatch.setattr(truth, "SCORES_AT_ONCE", 2 * 4 * 32 * 12)  # Chunks of 12 rows, the last one short.
 
-    def errors():
-        inputs = call.inputs(jax.random.key(0, impl="rbg"))  # It compiles faster than the default.
+    def errors(noise):
+        inputs = call.inputs(noise)
         got, want = call.ours()(inputs), truth.expected(call, inputs)
         return truth.error(got, want), truth.error(got | {"out": got["out"].at[-1].set(jnp.nan)}, want)
 
-    right, broken = jax.jit(errors)()
+    right, broken = jax.jit(errors)(standard_noise())
     assert 0 < right < truth.tolerance(call) < broken
 
 

@@ -46,7 +46,7 @@ def project(tmp_path):
         row("alibi-4k:forward", "hopper/Forward", 10, ours_plain=9),
     ]
     Results("A card", rows).write(tmp_path / "benchmarks/results/speed-card.json")
-    search = {"problems": [{"model": 10, "online": 9, "grid": 9}], **SETTING}
+    search = {"rows": [{"model": 10, "online": 9, "grid": 9}], **SETTING}
     (tmp_path / "benchmarks/results/tuner-card.json").write_text(
         json.dumps({"device_kind": "A card", "search": search})
     )

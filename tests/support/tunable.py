@@ -158,7 +158,7 @@ class DoublingCall(Call):
     def out_shape(self):
         return 1, self.rows, 4
 
-    def operands(self, key):
+    def operands(self, noise):
         return {"x": jnp.ones(self.out_shape)}
 
     def forward(self, inputs, implementation=None):

@@ -102,6 +102,7 @@ def test_the_budget_skips_the_cheapest_problems_and_an_unfinished_grid_is_resume
     for module in (program, search):
         monkeypatch.setattr(module, "time", type("Time", (), {"monotonic": lambda: next(clock)}))
     monkeypatch.setattr(search, "usable_cores", lambda: 1)
+    monkeypatch.setattr(search, "THREADS_PER_CORE", 1)
 
     def both(x, y):
         return double(x), double(y)

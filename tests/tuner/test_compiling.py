@@ -1,0 +1,33 @@
+import queue
+import re
+
+import jax
+import pytest
+
+from pallas_kernels.dispatch.choice import eligible
+from pallas_kernels.hardware.chip import H100
+from pallas_kernels.tuner import compiling
+from pallas_kernels.tuner.sweep import questions_of
+from pallas_kernels.workloads.calls import Attention
+from tests.support import offline
+
+
+@offline.needs_cuda_compiler
+def test_a_helper_process_lowers_a_kernel_that_compiles_here(monkeypatch):
+    call = Attention(batch=1, queries=128, keys=128, heads=1, kv_heads=1, dim=64)
+    problem = questions_of(call, None)[0].problem
+    kernel = eligible(problem, H100, "hopper")[0]
+    monkeypatch.setattr(compiling, "_idle", queue.SimpleQueue())  # This process takes no share.
+    monkeypatch.setattr(compiling, "_helpers", [])
+    monkeypatch.setattr(compiling, "usable_cores", lambda: 4)
+    monkeypatch.setattr(compiling, "run_kernel", lambda *_: pytest.fail("it was lowered in this process"))
+    compiling.start_helpers(lowerings=2 * compiling.LOWERINGS_PER_HELPER)
+    placement = jax.NamedSharding(jax.sharding.Mesh(offline.absent_gpus(), ("d",)), jax.P())
+    inputs = {name: x.update(sharding=placement) for name, x in problem.operands}
+    try:
+        lowered = compiling.lower_candidate(kernel, problem, kernel.configs(problem, H100)[0], H100, inputs)
+    finally:
+        for helper in compiling._helpers:
+            helper.kill()
+            helper.wait()
+    assert re.search('custom_call_target="mosaic_gpu', lowered.compile(compiling.NO_AUTOTUNING).as_text())
