@@ -12,11 +12,13 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
         "pallas_kernels.attention.hopper.kernel:FORWARD",
         "pallas_kernels.attention.hopper.kernel:BACKWARD",
+        "pallas_kernels.attention.triton.kernel:KERNEL",
         "pallas_kernels.attention.tpu.kernel:KERNEL",
         "pallas_kernels.attention.cudnn:KERNEL",
         "pallas_kernels.attention.xla.kernel:KERNEL",
     ),
     "matmul": (
+        "pallas_kernels.matmul.triton.kernel:KERNEL",
         "pallas_kernels.matmul.tpu.kernel:KERNEL",
         "pallas_kernels.matmul.xla:KERNEL",
     ),

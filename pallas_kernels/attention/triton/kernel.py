@@ -1,0 +1,52 @@
+"""The Triton attention kernels, as the dispatcher and the tuner see them."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from pallas_kernels.attention.coverage import without_lookups
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.triton import configs
+from pallas_kernels.attention.triton.backward import BackwardConfig, backward
+from pallas_kernels.attention.triton.forward import ForwardConfig, forward
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.hardware import triton
+from pallas_kernels.hardware.chip import Chip
+
+type Config = ForwardConfig | BackwardConfig
+
+
+class TritonAttention(Kernel[AttentionProblem, Config]):
+    implementation = "triton"
+    stand_in = triton.STAND_IN
+
+    def standing(self, problem: AttentionProblem, chip: Chip) -> Standing | None:
+        """cuDNN stands higher only for what it does well, and takes no float32."""
+        if not triton.is_gpu(chip):
+            return None
+        return Standing.NATIVE if problem.dtype == jnp.float32 else Standing.PORTABLE
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        if reason := triton.obstacle(problem, chip, problem.dtype, problem.precision or "default"):
+            return reason
+        if problem.score_mod and problem.score_mod.obstacle:
+            return problem.score_mod.obstacle
+        if set(problem.side_gradients) - {"bias", "sinks", "scale"}:
+            return "it makes no gradient for an array that score_mod closes over"
+        if not self.configs(problem, chip):
+            return (
+                f"no block of head dim {problem.dim} fits in {chip.scratch_bytes >> 10} KiB of shared memory"
+            )
+        return None
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[Config]:
+        return (configs.backward_configs if problem.is_backward else configs.forward_configs)(problem, chip)
+
+    def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
+        problem, inputs = without_lookups(problem, inputs)
+        if isinstance(config, BackwardConfig):
+            return backward(problem, config, chip, inputs)
+        return forward(problem, config, chip, inputs)
+
+
+KERNEL = TritonAttention()

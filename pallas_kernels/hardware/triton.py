@@ -1,0 +1,223 @@
+"""What the Triton kernels share: guarded loads and stores, products at each precision, and the launch.
+
+A kernel gets whole arrays and indexes them itself, so no operand is padded, transposed or copied.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
+from pallas_kernels.hardware.chip import KNOWN_CHIPS, Chip
+
+type Ref = Any
+type Refs = dict[str, Ref]
+
+STAND_IN = KNOWN_CHIPS["A100"]
+DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
+SMALLEST_BLOCK = 16
+"""Of each side of a product."""
+
+_READABLE = frozenset(
+    {"bool", "int8", "int32", "uint32", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32"}
+)
+_PASSES = {
+    "BF16_BF16_F32": 1,
+    "F16_F16_F32": 1,
+    "TF32_TF32_F32": 2,
+    "BF16_BF16_F32_X3": 3,
+    "BF16_BF16_F32_X6": 6,
+    "TF32_TF32_F32_X3": 6,
+    "BF16_BF16_F32_X9": 9,
+    "F32_F32_F32": 16,
+}
+"""The algorithms for float32 that Triton lowers, with their cost in 16-bit products."""
+
+
+def capability(chip: Chip) -> int:
+    """An NVIDIA card's compute capability, such as 89. It is 0 where unknown, and on AMD."""
+    return int(chip.architecture.removeprefix("sm_") or 0) if chip.platform == "cuda" else 0
+
+
+def is_gpu(chip: Chip) -> bool:
+    return chip.platform in ("cuda", "rocm")
+
+
+def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> str | None:
+    """Why no Triton kernel can take a problem."""
+    if 0 < capability(chip) < 80:
+        return f"XLA compiles Triton kernels for sm_80 and later, not {chip.architecture}"
+    if dtype not in DTYPES:
+        return f"it takes bfloat16, float16 and float32, not {dtype}"
+    if precision not in ("default", "high", "highest") and (precision not in _PASSES or dtype.itemsize < 4):
+        return f"it does not multiply {dtype} by the algorithm {precision}"
+    for name, spec in (*problem.operands, *problem.outputs.items()):
+        if spec.dtype.name not in _READABLE:
+            return f"it does not read {spec.dtype}, the dtype of {name}"
+        if spec.dtype.name.startswith("float8") and capability(chip) < 89:
+            return f"Triton reads {spec.dtype} only on sm_89 and later"
+        # Pallas widens its offsets beyond 2^32 bytes, but they are signed.
+        if spec.dtype.itemsize == 1 and 2**31 < math.prod(spec.shape) <= 2**32:
+            return f"Pallas cannot address {name}, which has between 2^31 and 2^32 one-byte elements"
+    return None
+
+
+def divide(x: jax.Array, divisor: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` without its corrections for negative numbers."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """Positions along one axis of an array: one for each row of a block, or one for each column."""
+
+    values: jax.Array
+    axis: Literal[0, 1]
+    inside: jax.Array | None = None
+    """Which of them may be touched. None is all, and generates no code."""
+
+    @classmethod
+    def span(cls, start: jax.Array | int, count: int, axis: Literal[0, 1]) -> Self:
+        return cls(start + lax.iota(jnp.int32, count), axis)
+
+    @classmethod
+    def block(cls, number: jax.Array | int, count: int, axis: Literal[0, 1], size: int) -> Self:
+        """One of the blocks of an axis of `size`. The last may be short."""
+        index = cls.span(number * count, count, axis)
+        return index.below(size) if size % count else index
+
+    def where(self, condition: jax.Array) -> Self:
+        return dataclasses.replace(self, inside=condition if self.inside is None else self.inside & condition)
+
+    def below(self, limit: jax.Array | int) -> Self:
+        return self.where(self.values < limit)
+
+    def along(self, axis: Literal[0, 1]) -> Self:
+        return dataclasses.replace(self, axis=axis)
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> Self:
+        return dataclasses.replace(self, values=function(self.values))
+
+    def spread(self, vector: jax.Array) -> jax.Array:
+        """A value for each position, in the shape that broadcasts against the block."""
+        return jnp.expand_dims(vector, 1 - self.axis)
+
+
+type Position = Index | jax.Array | int
+
+
+def load(ref: Ref, *positions: Position, other: float = 0) -> jax.Array:
+    """A scalar, a column, a row or a whole block, with `other` wherever an index is not inside."""
+    if not any(isinstance(at, Index) for at in positions):
+        return ref[positions]
+    view, mask, lone = _view(ref, positions)
+    found = plt.load(view, mask=mask, other=None if mask is None else jnp.full((), other, ref.dtype))
+    return found if lone is None else lone.spread(found)
+
+
+def load_shared(ref: Ref, *positions: Position) -> jax.Array:
+    """As `load`, from an array that has size 1 wherever it is constant."""
+    return load(ref, *(at if size > 1 else 0 for at, size in zip(positions, ref.shape, strict=True)))
+
+
+def store(ref: Ref, value: jax.Array, *positions: Position) -> None:
+    """`value` has the shape that `load` would give."""
+    if not any(isinstance(at, Index) for at in positions):
+        ref[positions] = value.astype(ref.dtype)
+        return
+    view, mask, _ = _view(ref, positions)
+    plt.store(view, value.astype(ref.dtype).reshape(view.shape), mask=mask)
+
+
+def _view(ref: Ref, positions: Sequence[Position]) -> tuple[Ref, jax.Array | None, Index | None]:
+    """A single row or column is addressed as a vector, which Triton can lay out to suit its users."""
+    indices = [at for at in positions if isinstance(at, Index)]
+    is_matrix = len({index.axis for index in indices}) == 2
+
+    def shaped(index: Index, vector: jax.Array) -> jax.Array:
+        return index.spread(vector) if is_matrix else vector
+
+    view = ref.at[tuple(shaped(at, at.values) if isinstance(at, Index) else at for at in positions)]
+    masks = [shaped(index, index.inside) for index in indices if index.inside is not None]
+    mask = jnp.broadcast_to(functools.reduce(operator.and_, masks), view.shape) if masks else None
+    return view, mask, None if is_matrix else indices[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Multiplier:
+    """Matrix products with float32 sums, for operands that stand for `dtype`."""
+
+    chip: Chip
+    dtype: jnp.dtype
+    algorithm: str | None
+    """A `DotAlgorithmPreset`'s name, for float32."""
+
+    @classmethod
+    def of(cls, chip: Chip, dtype: jnp.dtype, precision: str, *, highest: str = "F32_F32_F32") -> Self:
+        """As in XLA, "default" and "high" are TF32. AMD's matrix cores multiply float32 as it is."""
+        if dtype.itemsize < 4:
+            return cls(chip, dtype, None)
+        levels = {"default": "TF32_TF32_F32", "high": "TF32_TF32_F32", "highest": highest}
+        if chip.platform == "rocm" or chip.interpreted:
+            levels = dict.fromkeys(levels, "F32_F32_F32")
+        return cls(chip, dtype, levels.get(precision, precision))
+
+    @property
+    def passes(self) -> int:
+        """Its cost, in 16-bit products."""
+        return 1 if self.algorithm is None else _PASSES[self.algorithm]
+
+    def operand(self, x: jax.Array) -> jax.Array:
+        """Every operand goes through this, once. The tensor cores would truncate to TF32, not round."""
+        x = x.astype(jnp.float32).astype(self.dtype) if x.dtype != self.dtype else x
+        if self.algorithm != "TF32_TF32_F32" or self.chip.platform != "cuda" or self.chip.interpreted:
+            return x
+        spec = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return plt.elementwise_inline_asm(
+            "cvt.rna.tf32.f32 $0, $1;", args=[x], constraints="=r,r", pack=1, result_shape_dtypes=[spec]
+        )[0]
+
+    def __call__(self, lhs: jax.Array, rhs: jax.Array, contracted: tuple[int, int] = (1, 0)) -> jax.Array:
+        numbers = (((contracted[0],), (contracted[1],)), ((), ()))
+        precision: Any = self.algorithm or lax.Precision.DEFAULT
+        if self.chip.interpreted:  # A CPU has few of the algorithms.
+            narrow = {"BF16_BF16_F32": jnp.bfloat16, "F16_F16_F32": jnp.float16}.get(self.algorithm or "")
+            lhs, rhs = (x.astype(narrow or x.dtype).astype(jnp.float32) for x in (lhs, rhs))
+            precision = lax.Precision.HIGHEST
+        return lax.dot_general(lhs, rhs, numbers, precision, jnp.float32)
+
+
+def launch(
+    body: Callable[[Refs], None],
+    inputs: Arrays,
+    outputs: Specs,
+    *,
+    name: str,
+    chip: Chip,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int,
+) -> dict[str, jax.Array]:
+    """Runs `body(refs)` for each point of `grid`, whose first axis varies fastest."""
+
+    def kernel(input_refs: Refs, *output_refs: Ref) -> None:
+        body(input_refs | dict(zip(outputs, output_refs, strict=True)))
+
+    results = pl.pallas_call(
+        kernel,
+        out_shape=list(outputs.values()),
+        grid=grid,
+        name=name,
+        interpret=chip.interpreted,
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+    )(dict(inputs))
+    return dict(zip(outputs, results, strict=True))

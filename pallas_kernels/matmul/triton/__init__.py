@@ -1,0 +1,1 @@
+"""Matrix products through Pallas's Triton lowering, for NVIDIA cards from Ampere on and for AMD."""
