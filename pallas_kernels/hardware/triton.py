@@ -52,6 +52,18 @@ def is_gpu(chip: Chip) -> bool:
     return chip.platform in ("cuda", "rocm")
 
 
+def runs_ptx(chip: Chip) -> bool:
+    return chip.platform == "cuda" and not chip.interpreted
+
+
+def ptx(instruction: str, x: jax.Array) -> jax.Array:
+    """Applies an instruction from one 32-bit register to another to each element."""
+    spec = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return plt.elementwise_inline_asm(
+        f"{instruction} $0, $1;", args=[x], constraints="=r,r", pack=1, result_shape_dtypes=[spec]
+    )[0]
+
+
 def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> str | None:
     """Why no Triton kernel can take a problem."""
     if 0 < capability(chip) < 80:
@@ -179,12 +191,9 @@ class Multiplier:
     def operand(self, x: jax.Array) -> jax.Array:
         """Every operand goes through this, once. The tensor cores would truncate to TF32, not round."""
         x = x.astype(jnp.float32).astype(self.dtype) if x.dtype != self.dtype else x
-        if self.algorithm != "TF32_TF32_F32" or self.chip.platform != "cuda" or self.chip.interpreted:
+        if self.algorithm != "TF32_TF32_F32" or not runs_ptx(self.chip):
             return x
-        spec = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return plt.elementwise_inline_asm(
-            "cvt.rna.tf32.f32 $0, $1;", args=[x], constraints="=r,r", pack=1, result_shape_dtypes=[spec]
-        )[0]
+        return ptx("cvt.rna.tf32.f32", x)
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array, contracted: tuple[int, int] = (1, 0)) -> jax.Array:
         numbers = (((contracted[0],), (contracted[1],)), ((), ()))

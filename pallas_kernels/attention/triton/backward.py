@@ -94,7 +94,7 @@ def _differentiate(
     block: Block, query: Pieces, key: Pieces, value: Pieces, d_out: Pieces, rows: Arrays, *, partial: bool
 ) -> _Derivative:
     problem, found = block.problem, block.scores(query, key, partial=partial)
-    weights = scores.probabilities(problem, found.values, rows)
+    weights = block.weights(scores.probabilities, found.values, rows)
     d_weights = block.dots(d_out, value)
     return _Derivative(weights, *scores.gradients(problem, block, found, weights, d_weights, rows["delta"]))
 

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.extend import core
 
-from pallas_kernels.attention import scores
+from pallas_kernels.attention import elementwise, scores
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
@@ -48,6 +49,14 @@ def store_rows(ref: triton.Ref, pieces: Sequence[jax.Array], *positions: Positio
 def multiplier(problem: AttentionProblem, chip: Chip) -> Multiplier:
     """Three bfloat16 parts hold all of a float32, and six products of them keep to the tensor cores."""
     return Multiplier.of(chip, problem.dtype, problem.precision or "default", highest="BF16_BF16_F32_X6")
+
+
+def _bind_flushing(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    if equation.primitive.name == "jit":
+        return elementwise.run(equation.params["jaxpr"], _bind_flushing, *arguments)
+    if equation.primitive.name == "exp2":
+        return [triton.ptx("ex2.approx.ftz.f32", *arguments)]
+    return elementwise.bind(equation, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +145,17 @@ class Block:
 
     def scores(self, query: Pieces, key: Pieces, *, partial: bool) -> scores.Scores:
         return scores.from_dots(self.problem, self, self.dots(query, key), partial=partial)
+
+    def weights(self, softmax: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+        """`softmax(problem, *arguments)`, with weights below 2^-126 as zero.
+
+        CUDA's exponential otherwise spends three more instructions on each score, to keep those.
+        """
+        function = functools.partial(softmax, self.problem)
+        if not triton.runs_ptx(self.multiply.chip):
+            return function(*arguments)
+        program = jax.make_jaxpr(function)(*arguments)
+        return elementwise.run(program, _bind_flushing, *jax.tree.leaves(arguments))[0]
 
     def add_weighted(self, sums: Sequence[jax.Array], weights: jax.Array, streamed: Pieces) -> Pieces:
         weights = self.multiply.operand(weights)

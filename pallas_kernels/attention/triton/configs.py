@@ -146,13 +146,15 @@ def _loop(
     per_score = 1 + is_derivative + itemsize / 4 + side_bytes / 4 + in_parts
     per_score += 0.5 * problem.is_backward * (bool(problem.soft_cap) + (problem.score_mod is not None))
     held = 0 if triton_costs.multiplies_from_shared_memory(chip) else resident * itemsize / 8
+    # Float32 is rounded or cut into parts in registers, whole blocks at a time.
+    converted = (tile * resident + block * (dim + value_dim)) * (itemsize > 2)
     # Warps that have no rows of their own, and products too short for wgmma, waste the tensor cores.
     rows = max(tile, 4 * _ROWS_PER_WARP * math.sqrt(tile / (4 * _ROWS_PER_WARP)))
     return Loop(
         warps=warps,
         stages=stages,
         shared_bytes=shared_bytes,
-        register_words=tile * (summed + block * per_score + held),
+        register_words=tile * (summed + block * per_score) + max(tile * held, converted),
         flops=2 * rows * (block + _IDLE_COLUMNS) * (resident + summed) * multiply.passes,
         streamed_bytes=block * ((dim + value_dim) * itemsize + tile * side_bytes),
         scalar_operations=tile * (block * _operations(problem) + summed * (makes == ("out",))),

@@ -116,8 +116,8 @@ def _absorb(
     top = jnp.maximum(old_top, values.max(1))
     # In a full block of bounded scores, every row has a finite top.
     base = scores.finite(top) if partial or problem.has_unbounded_scores else top
-    weights = scores.exponential(problem, values, base[:, None])
-    shrink = scores.exponential(problem, old_top, base)
+    weights = block.weights(scores.exponential, values, base[:, None])
+    shrink = block.weights(scores.exponential, old_top, base)
     weighted = block.add_weighted(
         [piece * shrink[:, None] for piece in weighted],
         scores.drop(problem, block, weights),
