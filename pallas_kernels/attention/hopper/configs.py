@@ -41,7 +41,7 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
             continue
         steps = _steps(problem, config.blocking)
         # Storing a tile, and waiting for the next queries if they have no slot of their own.
-        between_tiles = 17 * config.consumers**2 / block_k + (scratch.queries.stages == 1)
+        between_tiles = 17 * config.consumers**2 / block_k + 0.5 * (scratch.queries.stages == 1)
         heads = problem.batch * problem.heads
         time = _makespan(steps + between_tiles, heads, chip) * _forward_step(problem, config)
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
