@@ -192,7 +192,6 @@ BEYOND_SOME_KERNELS = {
 
 # The reasons for which an implementation may refuse a case. Any other refusal is a failure.
 MAY_REFUSE = {
-    "hopper": {"traced-scale"},
     "tpu": {"cross-ragged-f16", "more-queries-than-keys", "phi-2", "stable-diffusion", "traced-scale"},
 }
 

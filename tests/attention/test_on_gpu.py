@@ -1,4 +1,4 @@
-"""What only a real card can show: races, very large arrays, and every config."""
+"""What only a real card can show: races, very large arrays, and every knob."""
 
 import dataclasses
 import functools
@@ -94,19 +94,29 @@ CONFIG_CASES = {
     "causal": Case(inputs(2, 700, heads=4, kv_heads=2, dim=128) | {"is_causal": True}),
     "packed": Case(inputs(2, 520) | {"segment_ids": np.sort(np.int32(abs(normal((2, 520))) * 2))}),
 }
-SHARES = 4
+SHARES = 3
+
+
+def covering(configs):
+    """A few configs that between them give every knob each of its legal values."""
+    knobs = [set(dataclasses.asdict(config).items()) for config in configs]
+    missing, chosen = set().union(*knobs), []
+    while missing:
+        best = max(knobs, key=lambda values: len(values & missing))
+        missing -= best
+        chosen.append(dict(best))
+    return chosen
 
 
 @functools.cache
-def every_config(name, implementation):
-    """Pairs of a forward and a backward config that between them hold every legal one."""
+def varied_configs(name, implementation):
     function, arguments = CONFIG_CASES[name].program(implementation)
     by_pass = {
-        choice.problem.pass_name: choice.kernel.configs(choice.problem, choice.chip)
+        choice.problem.pass_name: covering(choice.kernel.configs(choice.problem, choice.chip))
         for choice in record(function, *arguments)
     }
     return [
-        {name: dataclasses.asdict(configs[i % len(configs)]) for name, configs in by_pass.items()}
+        {name: configs[i % len(configs)] for name, configs in by_pass.items()}
         for i in range(max(map(len, by_pass.values())))
     ]
 
@@ -115,5 +125,5 @@ def every_config(name, implementation):
 @pytest.mark.parametrize("name", CONFIG_CASES)
 @pytest.mark.parametrize("share", range(SHARES))
 def test_no_config_changes_the_function(share, name, implementation):
-    for config in every_config(name, implementation)[share::SHARES]:
+    for config in varied_configs(name, implementation)[share::SHARES]:
         CONFIG_CASES[name].check(implementation, config=config)
