@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.attention import mods
+from pallas_kernels.attention import tracing
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
 
@@ -151,12 +151,12 @@ class Call:
             after = None if after is None or offset + after >= self.keys - 1 else after
         self.options |= {"before": before, "after": after}
         if mask_mod is not None:
-            self.options["mask_mod"], operands = mods.trace_mask_mod(mask_mod, self.batch, self.heads)
+            self.options["mask_mod"], operands = tracing.trace_mask_mod(mask_mod, self.batch, self.heads)
             self.inputs |= operands
 
     def set_score_mod(self, score_mod: Callable[..., Any] | None) -> None:
         if score_mod is not None:
-            mod, operands = mods.trace_score_mod(score_mod, self.batch, self.heads, self.score_dtype)
+            mod, operands = tracing.trace_score_mod(score_mod, self.batch, self.heads, self.score_dtype)
             self.options["score_mod"] = mod
             self.inputs |= operands
 

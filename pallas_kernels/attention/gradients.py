@@ -30,7 +30,7 @@ class _Residuals:
 
 def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None, config: Any) -> Results:
     inputs = sharding.align(problem, inputs)
-    if implementation == PLAIN_JAX and differentiable.takes(problem, inputs):
+    if implementation == PLAIN_JAX:
         out, log_sum_exp = _results(problem, differentiable.attend(problem, inputs, config))
     else:
         run = functools.partial(launch, implementation=implementation, config=config)

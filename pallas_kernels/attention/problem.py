@@ -146,11 +146,12 @@ class AttentionProblem(Problem):
     def backward_pass(self, differentiated: Iterable[str] = ()) -> Self:
         """The pass after this one, with the gradients of the side operands among `differentiated`."""
         forward = self.forward_pass()
+        floats = {name for name, x in self.side_operands.items() if jnp.issubdtype(x.dtype, jnp.floating)}
         backward = dataclasses.replace(
             forward,
             pass_name="backward",
             keeps_statistics=False,
-            side_gradients=tuple(sorted(self.side_operands.keys() & differentiated)),
+            side_gradients=tuple(sorted(floats.intersection(differentiated))),
         )
         return backward.with_operands({**forward.inputs, **forward.outputs, "d_out": forward.outputs["out"]})
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_kernels.attention import elementwise
 from pallas_kernels.dispatch.sharding import vary_together
+from pallas_kernels.hardware import elementwise
 
 _MOVES = frozenset({"broadcast_in_dim", "reshard", "pvary"})
 """Steps that appear on arrays but not on scalars, and change no value."""

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import mods
+from pallas_kernels.attention import tracing
 
 BATCH, HEADS, SIZE = 2, 3, 64
 SLOPES = np.float32([0.5, 0.25, 0.125])
@@ -23,6 +23,14 @@ def straight_through(x):
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), 3 * tangents[0]))
 
 
+@jax.custom_vjp
+def reversed_gradient(x):
+    return x
+
+
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+
+
 def neighbourhood(score, batch, head, query, key):
     near = (abs(query // 8 - key // 8) <= 1) & (abs(query % 8 - key % 8) <= 2)
     return jnp.where(near, score, -jnp.inf)
@@ -36,6 +44,8 @@ ELEMENTWISE = {
     "bool by head": lambda s, b, h, q, k: jnp.where(h % 2 == 0, s, -s) + (q > k),
     "cap": lambda s, b, h, q, k: 5 * jnp.tanh(s / 5) + s * jax.nn.sigmoid(s),
     "library functions": lambda s, b, h, q, k: jax.nn.softplus(s) + jax.nn.relu(s) ** 2 + jnp.clip(s, -1, 1),
+    "custom_vjp": lambda s, b, h, q, k: 2 * reversed_gradient(s),
+    "branches": lambda s, b, h, q, k: lax.cond(q > k, lambda: s * s, lambda: -s),
     "custom derivative": lambda s, b, h, q, k: straight_through(s) + lax.stop_gradient(s),
 }
 OBSTRUCTED = {
@@ -53,7 +63,7 @@ def _users_mix_dtypes():
 
 
 def trace(function):
-    return mods.trace_score_mod(function, BATCH, HEADS, np.dtype(np.float32))
+    return tracing.trace_score_mod(function, BATCH, HEADS, np.dtype(np.float32))
 
 
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *OBSTRUCTED])
@@ -74,7 +84,12 @@ def test_value_and_slope_are_the_functions(name):
         )
         direct = jax.value_and_grad(lambda *scalars: jnp.float32(function(*scalars)))
         expected = jax.vmap(direct)(scores.ravel(), *indices.reshape(4, -1))
-        return mod(*arguments), mod.value_and_slope(*arguments), by_autodiff, expected
+        return (
+            mod(*arguments),
+            by_autodiff if mod.obstacle else mod.value_and_slope(*arguments),
+            by_autodiff,
+            expected,
+        )
 
     value, with_slope, by_autodiff, expected = both_ways(scores)
     np.testing.assert_allclose(value.ravel(), expected[0], rtol=1e-5, atol=1e-6)
@@ -90,6 +105,17 @@ def test_operands_have_size_one_where_they_are_constant():
     assert shapes(ELEMENTWISE["prefix"]) == [(BATCH, 1, 1, 1)]
     assert shapes(neighbourhood) == []
     assert (1, 1, 1, 1, *TABLE.shape) in shapes(OBSTRUCTED["looks up a table"])
+
+
+def test_x64_does_not_keep_a_mod_from_kernels():
+    with jax.enable_x64():
+        slopes = jnp.asarray(SLOPES, jnp.float64)
+        mod, operands = trace(lambda s, b, h, q, k: jax.nn.softplus(s + slopes[h]) + 0.1 * (q // 3))
+    assert mod.obstacle is None
+    assert [x.dtype for x in operands.values()] == [np.float32]
+    np.testing.assert_allclose(
+        mod([np.float32(-0.5), np.int32(7), np.int32(0)], [np.float32(0.5)]), np.log(2) + 0.2, rtol=1e-6
+    )
 
 
 def test_mods_compare_by_what_they_compute():

@@ -166,6 +166,41 @@ def test_a_named_xla_is_sharded_without_gathering(mode):
     assert_close(compiled(*placed), jit(gradient(plain))(QUERY, KEY, VALUE))
 
 
+@BOTH_PATHS
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+def test_mods_on_a_mesh(mode, implementation):
+    def attend(query, slopes, prefixes, key):
+        return pk.flash_attention(
+            query,
+            key,
+            key,
+            score_mod=lambda s, b, h, q, k: jax.nn.softplus(s) + slopes[h] * (k - q).astype(jnp.float32),
+            mask_mod=lambda b, h, q, k: (k < prefixes[b]) | (k <= q),
+            implementation=implementation,
+        )
+
+    def step(function, *arguments):
+        return jit(jax.grad(lambda *xs: jnp.sin(function(*xs)).sum(), (0, 1, 3)))(*arguments)
+
+    arguments = (QUERY, np.float32([0.1, 0.2]), ints(3, 40), KEY)
+    expected = step(attend, *arguments)
+    per_shard = [jax.P("m"), jax.P("d")] if mode == "shard_map" else [jax.P()] * 2
+    specs = (jax.P("d", None, "m"), *per_shard, jax.P("d"))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"))):
+        sharded = jax.shard_map(attend, in_specs=specs, out_specs=specs[0]) if mode == "shard_map" else attend
+        assert_close(step(sharded, *map(jax.device_put, arguments, specs)), expected)
+
+
+def test_xla_never_visits_an_empty_block():
+    """A visit would multiply the NaN by a weight of zero."""
+    value = VALUE.copy()
+    value[:, 64:] = np.nan
+    attend = functools.partial(pk.flash_attention, is_causal=True, implementation="xla", config=SMALL_BLOCKS)
+    d_query, *_ = jit(gradient(attend))(QUERY, KEY, value)
+    assert np.isfinite(d_query[:, :40]).all() and np.isnan(d_query[:, 64:]).all()
+
+
 def temporary_bytes(attend, length):
     main = jax.ShapeDtypeStruct((1, length, 4, 64), jnp.bfloat16)
     mask = jax.ShapeDtypeStruct((1, 1, 1, length), bool)

@@ -26,12 +26,6 @@ _forward = jax.jit(forward, static_argnums=(0, 1))
 _push_forward = jax.jit(push_forward, static_argnums=(0, 1))
 
 
-def takes(problem: AttentionProblem, inputs: Arrays) -> bool:
-    """A traced function cannot be replayed on values that `shard_map` checks for varying axes."""
-    is_varying = bool(jax.typeof(inputs["query"]).manual_axis_type.varying)
-    return not (is_varying and (problem.score_mod or problem.mask_mod))
-
-
 def attend(problem: AttentionProblem, inputs: Arrays, config: Any) -> Arrays:
     """The outputs of the forward pass."""
     call = Call(problem)
@@ -71,6 +65,7 @@ def _attend_jvp(
 ) -> tuple[Arrays, Arrays]:
     (inputs,) = primals
     moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
+    moving = {name: x for name, x in moving.items() if x.dtype != jax.dtypes.float0}
     outputs = keepable(_attend(problem, config_of, inputs), "attention")
     config = config_of(problem.backward_pass(moving))
     of_outputs = _push_forward(problem, config, {**inputs, **outputs}, moving)

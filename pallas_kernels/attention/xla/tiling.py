@@ -52,8 +52,11 @@ class Tiling:
     """Cut arrays are [rows or 1, columns or 1, batch, heads, ...], where a row is a block of queries."""
 
     def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays) -> None:
-        mod = problem.score_mod and problem.score_mod.for_autodiff()
-        self.problem = dataclasses.replace(problem, score_mod=mod)
+        self.problem = dataclasses.replace(
+            problem,
+            score_mod=problem.score_mod and problem.score_mod.for_autodiff(),
+            mask_mod=problem.mask_mod and problem.mask_mod.for_autodiff(),
+        )
         self.inputs = inputs
         self.blocking = config.blocking(problem)
         self.rows = -(-problem.queries // self.blocking.queries)

@@ -98,7 +98,15 @@ def bind_on_one_device(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
 
 
 def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Also inlines functions with a custom derivative, so the result must not be differentiated again."""
+    """Also inlines branches and custom derivatives, so differentiate a program before this, not after."""
+    if equation.primitive.name == "cond":
+        index, *operands = arguments
+        first, *others = (
+            run(branch, bind_without_calls, *operands) for branch in equation.params["branches"]
+        )
+        for number, results in enumerate(others, start=1):
+            first = [lax.select(index == number, new, old) for new, old in zip(results, first, strict=True)]
+        return first
     body = (_CALLS | _CALLS_WITH_DERIVATIVE).get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
