@@ -29,10 +29,7 @@ def checkpoint_policy(attention: bool = True, matmul: bool = False) -> Callable[
     kept = {"attention": attention, "matmul": matmul}
     for name, value in kept.items():
         if not isinstance(value, bool):
-            raise TypeError(
-                f"{name} must be True or False; got {value!r}. Call the function to get the policy: "
-                "jax.checkpoint(fn, policy=pk.checkpoint_policy())."
-            )
+            raise TypeError(f"{name} must be True or False; got {value!r}.")
     names = [f"pallas_kernels.{family}" for family, keep in kept.items() if keep]
     is_marked = jax.checkpoint_policies.save_only_these_names(*names)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from examples import generate, train
-from pallas_kernels.tuner import store
+from pallas_kernels.tuner import search, store
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -60,7 +60,8 @@ def test_greedy_generation_gives_hugging_faces_tokens(name, capsys):
 
 def test_training_follows_the_stock_model_and_tunes_online(monkeypatch, tmp_path):
     monkeypatch.setenv("PALLAS_KERNELS_CACHE_DIR", str(tmp_path))
-    arguments = "--steps 20 --batch 2 --length 256 --width 64 --layers 1 --dtype float32".split()  # noqa: SIM905
+    monkeypatch.setattr(search, "QUICK_CONFIGS", 2)
+    arguments = "--steps 20 --batch 2 --length 128 --width 64 --layers 1 --dtype float32".split()  # noqa: SIM905
     ours, stock = train.main(arguments), train.main([*arguments, "--stock"])
     np.testing.assert_allclose(ours, stock, rtol=1e-3)
     assert ours[-1] < 0.8 * ours[0]

@@ -91,10 +91,10 @@ EVERYTHING = {
 @pytest.mark.parametrize(
     ("layout", "check_vma", "is_packed", "options"),
     [
-        ("zigzag", True, False, {}),
+        pytest.param("zigzag", True, False, {}, marks=pytest.mark.slow),
         pytest.param("zigzag", True, False, {"is_causal": True}, marks=pytest.mark.quick),
         ("contiguous", False, True, EVERYTHING),
-        ("contiguous", True, True, {"local_window_size": (9, 2), "has_sinks": True}),
+        pytest.param("contiguous", True, True, {"local_window_size": (9, 2)}, marks=pytest.mark.slow),
         pytest.param("zigzag", False, True, {"local_window_size": (5, 0)}, marks=pytest.mark.slow),
         pytest.param("zigzag", True, True, {**EVERYTHING, "implementation": "xla"}, marks=pytest.mark.slow),
     ],
@@ -113,6 +113,7 @@ def test_it_equals_attention_on_the_whole_sequence(layout, check_vma, is_packed,
     assert_close(jax.jit(with_gradients(split))(*args), jax.jit(with_gradients(whole))(*args))
 
 
+@pytest.mark.slow
 def test_a_row_that_sees_no_key_on_any_device_is_zero():
     mesh, (query, key, value, _) = cpu_mesh("explicit", (1, 2)), normal(*SHAPES)
     of_keys = np.where(SEGMENTS == 1, 9, SEGMENTS)

@@ -15,6 +15,7 @@ from jax import lax
 
 from pallas_kernels.attention import gradients
 from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.ring import parcel
 from pallas_kernels.attention.ring.schedule import Meeting, Phase, Ring
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.choice import PLAIN_JAX
@@ -37,10 +38,14 @@ class RingCall:
     implementation: str | None
     config: Any
 
-    def send[T](self, arrays: T, hop: int) -> T:
+    def send(self, arrays: Arrays, hop: int) -> Arrays:
         devices = self.ring.devices
+        if hop % devices == 0:
+            return arrays
         pairs = [(source, (source + hop) % devices) for source in range(devices)]
-        return lax.ppermute(arrays, self.axis_name, pairs) if hop % devices else arrays
+        transfer = functools.partial(lax.ppermute, axis_name=self.axis_name, perm=pairs)
+        # JAX cannot differentiate through the bit casts of a parcel.
+        return transfer(arrays) if self.implementation == PLAIN_JAX else parcel.as_one(transfer, arrays)
 
     def chunk(self, arrays: Arrays, index: jax.Array) -> dict[str, jax.Array]:
         def cut(x: jax.Array, axis: int) -> jax.Array:
@@ -147,7 +152,12 @@ def _backward(call: RingCall, kept: Arrays, cotangents: Arrays) -> tuple[dict[st
         phase: Phase, state: tuple[Arrays, Arrays, Arrays], row: jax.Array
     ) -> tuple[Arrays, Arrays, Arrays]:
         visitor, of_home, of_visitor = state
-        arriving, of_visitor = call.send(visitor, phase.hop_out), call.send(of_visitor, phase.hop_in)
+        arriving: Arrays
+        if phase.hop_in == phase.hop_out:
+            both = call.send({**visitor, **of_visitor}, phase.hop_in)
+            arriving, of_visitor = ({name: both[name] for name in names} for names in (visitor, of_visitor))
+        else:
+            arriving, of_visitor = call.send(visitor, phase.hop_out), call.send(of_visitor, phase.hop_in)
         for problem, operands, query_chunk, key_chunk in call.meetings(phase, row, home, visitor):
             problem = problem.backward_pass().with_operands(operands)
             part = launch(problem, operands, implementation=call.implementation, config=call.config)

@@ -1,0 +1,178 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import pallas_kernels as pk
+from tests.integration.operations import OPERATIONS, plain_attention
+from tests.support import offline
+from tests.support.comparing import assert_close, normal, with_gradients
+from tests.support.meshes import collectives, cpu_mesh, place
+
+HEADS = P("data", None, "model")
+both_kinds = pytest.mark.parametrize("kind", ["automatic", "explicit"])
+
+
+def run_sharded(mesh, fn, args, specs):
+    placed = place(mesh, args, specs)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(fn).lower(*placed).compile()
+        return compiled(*placed), set(collectives(compiled))
+
+
+def check(mesh, fn, plain, args, specs):
+    got, sent = run_sharded(mesh, with_gradients(fn), args, specs)
+    assert_close(got, jax.jit(with_gradients(plain))(*args))
+    return sent
+
+
+@pytest.mark.quick
+@both_kinds
+def test_attention_by_batch_and_heads_sends_nothing(kind):
+    attend = functools.partial(pk.flash_attention, is_causal=True)
+    args = normal((2, 8, 8, 8), (2, 8, 4, 8), (2, 8, 4, 8))
+    assert not check(cpu_mesh(kind), attend, plain_attention, args, [HEADS] * 3)
+
+
+def with_every_side_operand(query, key, value, sinks, bias, **options):
+    """All that depends on the global batch or head index."""
+    slopes = np.linspace(0.5, 2, 8, dtype=np.float32)
+    return pk.flash_attention(
+        query,
+        key,
+        value,
+        bias,
+        sinks=sinks,
+        key_value_seq_lengths=np.array([5, 8], np.int32),
+        segment_ids=np.array([[0] * 3 + [1] * 5, [0] * 6 + [1] * 2], np.int32),
+        score_mod=lambda score, batch, head, *_: (
+            score * jnp.asarray(slopes)[head] + batch.astype(score.dtype)
+        ),
+        dropout_rate=0.25,
+        dropout_rng=jax.random.key(0),
+        return_residual=True,
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "implementation"),
+    [
+        ("automatic", None),
+        ("explicit", None),
+        pytest.param("mixed", None, marks=pytest.mark.slow),
+        pytest.param("automatic", "xla", marks=pytest.mark.slow),
+        pytest.param("explicit", "xla", marks=pytest.mark.slow),
+    ],
+)
+def test_options_mean_the_same_when_sharded_and_replicated_gradients_are_summed(kind, implementation):
+    attend = functools.partial(with_every_side_operand, implementation=implementation)
+    args = normal((2, 8, 8, 8), (2, 8, 1, 8), (2, 8, 1, 8), (8,), (8, 8))
+    specs = [HEADS, P("data"), P("data"), P("model"), P()]
+    assert check(cpu_mesh(kind), attend, attend, args, specs) == {"all-reduce"}
+
+
+@both_kinds
+def test_attention_on_a_sharded_sequence_is_right(kind):
+    attention = OPERATIONS["flash_attention"]
+    specs = [P("data", "model"), P(None, "data"), P(), P(None, None, "model")]
+    check(cpu_mesh(kind), attention.ours, attention.plain, attention.operands(), specs)
+
+
+def mlp(ours, x, gate, up, down, bias):
+    """Columns of the first products and the contraction of the second are sharded, as in Megatron."""
+    rows = P("data") if jax.typeof(x).sharding.mesh.explicit_axes else None
+    if ours:
+        return pk.matmul(
+            pk.gated_matmul(x, gate, up), down, bias=bias, activation=jnp.tanh, out_sharding=rows
+        )
+    return jnp.tanh((jax.nn.silu(x @ gate) * (x @ up)) @ down + bias[None, None])
+
+
+MLP_SHAPES = (2, 4, 8), (8, 16), (8, 16), (16, 8), (8,)
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit", "mixed"])
+def test_a_tensor_parallel_mlp_only_sums(kind):
+    specs = [P("data"), P(None, "model"), P(None, "model"), P("model"), P()]
+    sent = check(
+        cpu_mesh(kind), *(functools.partial(mlp, ours) for ours in (True, False)), normal(*MLP_SHAPES), specs
+    )
+    assert sent == {"all-reduce"}
+
+
+@both_kinds
+def test_rows_and_columns_send_nothing(kind):
+    a, b = normal((8, 4), (4, 16))
+    got, sent = run_sharded(cpu_mesh(kind), pk.matmul, [a, b], [P("data"), P(None, "model")])
+    assert_close(got, a @ b)
+    assert not sent
+    assert got.addressable_shards[0].data.shape == (4, 4)
+
+
+@both_kinds
+def test_fully_sharded_weights_are_gathered_and_the_rows_stay(kind):
+    mesh, args, specs = cpu_mesh(kind), normal((8, 64), (64, 128)), [P("data"), P("data")]
+    check(mesh, pk.matmul, jnp.matmul, args, specs)
+    rows = jax.NamedSharding(mesh, P("data"))
+    with jax.set_mesh(mesh):
+        calls = pk.explain(jax.jit(with_gradients(pk.matmul), out_shardings=rows), *place(mesh, args, specs))
+    assert [call.shapes["lhs"][1] for call in calls] == [4, 4, 4]
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [
+        ("ragged_dot", [P("data"), P(None, None, "model")]),
+        ("matmul", [P(None, "model"), P(None, "data"), P()]),
+    ],
+)
+def test_other_shardings_of_products_are_right(kind, name, specs):
+    operation = OPERATIONS[name]
+    check(cpu_mesh(kind), operation.ours, operation.plain, operation.operands(), specs)
+
+
+@both_kinds
+@pytest.mark.parametrize("block", [4, 5, 16], ids=["whole blocks", "short last block", "one block"])
+def test_quantized_weights_keep_their_scales_when_sharded(kind, block):
+    x, weight = normal((4, 8), (8, 16))
+    quantized = pk.quantize(weight, jnp.int8, (4, block))
+
+    def product(x, values):
+        return pk.matmul(x, pk.Quantized(values, quantized.scale, quantized.block_shape))
+
+    got, _ = run_sharded(cpu_mesh(kind), product, [x, quantized.values], [P("data"), P(None, "model")])
+    assert_close(got, x @ np.asarray(quantized.dequantize(jnp.float32)))
+
+
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["flash_attention", "matmul", "dot_general", "gated_matmul"])
+def test_inside_shard_map_replicated_inputs_get_summed_gradients(name, check_vma):
+    operation = OPERATIONS[name]
+    split = 3 if name == "flash_attention" else 1
+    specs = (*[P("data")] * split, *[P()] * (len(operation.shapes) - split))
+    fn = jax.shard_map(operation.ours, in_specs=specs, out_specs=P("data"), check_vma=check_vma)
+    assert check(cpu_mesh("explicit"), fn, operation.plain, operation.operands(), specs) == {"all-reduce"}
+
+
+@offline.needs_cuda_compiler
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
+def test_the_hopper_kernels_compile_for_two_gpus_without_a_gather(kind):
+    mesh = jax.sharding.Mesh(offline.absent_gpus("H100", 2), ("model",), axis_types=(kind,))
+
+    def spec(shape, *axes):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, P(*axes)))
+
+    def layer(x, weight):
+        project = (((2,), (0,)), ((), ()))
+        heads = pk.dot_general(x, weight, project, implementation="hopper")
+        return pk.flash_attention(heads, heads, heads, is_causal=True, implementation="hopper")
+
+    args = spec((1, 512, 256)), spec((256, 4, 64), None, "model")
+    report = offline.compile_for_gpu(layer, *args)
+    assert report.hlo.count('custom_call_target="mosaic_gpu') >= 2
+    assert not collectives(report.compiled)

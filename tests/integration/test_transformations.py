@@ -1,0 +1,160 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.integration.operations import OPERATIONS
+from tests.support.comparing import assert_close, normal, with_gradients
+from tests.support.programs import kernel_calls
+
+
+# The other products share all of their derivatives and batching with these.
+@pytest.fixture(
+    params=[
+        name if name in ("flash_attention", "matmul", "ragged_dot") else pytest.param(name, marks=pytest.mark.slow)
+        for name in OPERATIONS
+    ]
+)
+def operation(request):
+    return OPERATIONS[request.param]
+
+
+def assert_transforms_alike(operation, transform, args=None, **options):
+    args = operation.operands() if args is None else args
+    ours = functools.partial(operation.ours, **options)
+    assert_close(jax.jit(transform(ours))(*args), jax.jit(transform(operation.plain))(*args))
+
+
+def check_vmap(operation, in_axes):
+    pairs = zip(operation.shapes, in_axes, strict=True)
+    args = normal(*(shape if axis is None else (*shape[:axis], 3, *shape[axis:]) for shape, axis in pairs))
+    assert_transforms_alike(operation, lambda fn: jax.vmap(with_gradients(fn), in_axes), args)
+
+
+def test_vmap_of_the_gradient_over_the_first_argument(operation):
+    check_vmap(operation, (1, *[None] * (len(operation.shapes) - 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "in_axes"),
+    [
+        (name, in_axes)
+        for name, operation in OPERATIONS.items()
+        for in_axes in list(itertools.product((None, 0), repeat=len(operation.shapes)))[1:]
+    ],
+    ids=str,
+)
+def test_vmap_over_every_subset_of_arguments(name, in_axes):
+    check_vmap(OPERATIONS[name], in_axes)
+
+
+def test_vmap_over_masks_lengths_and_keys_equals_a_loop():
+    query, key, value = normal(*[(1, 8, 2, 8)] * 3)
+    masks, lengths = normal((2, 8, 8))[0] > 0, np.array([[3], [8]], np.int32)
+
+    @jax.jit
+    def attend(mask, length, rng):
+        return pk.flash_attention(
+            query,
+            key,
+            value,
+            mask=mask,
+            key_value_seq_lengths=length,
+            dropout_rate=0.3,
+            dropout_rng=rng,
+            score_mod=lambda score, batch, head, *_: score * (1 + batch + head).astype(score.dtype),
+        )
+
+    args = masks, lengths, jax.random.split(jax.random.key(0))
+    assert_close(jax.vmap(attend)(*args), np.stack([attend(*each) for each in zip(*args, strict=True)]))
+
+
+def test_vmap_over_group_sizes():
+    lhs, rhs = OPERATIONS["ragged_dot"].operands()
+    sizes = np.array([[3, 0, 5], [1, 6, 0]], np.int32)
+    want = np.stack([jax.lax.ragged_dot(lhs, rhs, each) for each in sizes])
+    assert_close(jax.vmap(pk.ragged_dot, (None, None, 0))(lhs, rhs, sizes), want)
+
+
+def test_jacrev_through_scan_cond_and_checkpoint(operation):
+    def transform(fn):
+        def layer(first, scale, *others):
+            out = jax.lax.cond(scale > 0, lambda: fn(first * scale, *others).mean(), lambda: scale)
+            return first + out, out
+
+        def model(first, *others):
+            scales = np.array([1, -1, 0.5], np.float32)
+            return jax.lax.scan(jax.checkpoint(lambda x, scale: layer(x, scale, *others)), first, scales)[1]
+
+        return jax.jacrev(model, argnums=(0, 1))
+
+    assert_transforms_alike(operation, transform)
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+def test_eager_calls_on_numpy_arrays_and_donated_buffers(operation):
+    args = operation.operands()
+    want = jax.jit(operation.plain)(*args)
+    assert_close(operation.ours(*args), want)
+    assert_close(jax.jit(operation.ours, donate_argnums=0)(*map(jnp.asarray, args)), want)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(np.float32, 1e-4), pytest.param(np.float64, 1e-12, marks=pytest.mark.slow)]
+)
+def test_x64_mode(operation, dtype, tolerance):
+    with jax.enable_x64(True):
+        got, want = (
+            jax.jit(with_gradients(fn))(*operation.operands(dtype))
+            for fn in (operation.ours, operation.plain)
+        )
+    assert_close(got, want, tolerance)
+
+
+def test_forward_mode_and_second_derivatives_work_in_plain_jax(operation):
+    def derivatives(fn):
+        def gradient(*args):
+            return jax.grad(lambda *args: jnp.sin(fn(*args)).sum())(*args)
+
+        second = jax.grad(lambda *args: (gradient(*args) ** 2).sum(), argnums=(0, 1))
+        return lambda *args: (jax.jvp(fn, args, args), second(*args))
+
+    assert_transforms_alike(operation, derivatives, implementation="xla")
+
+
+def test_forward_mode_through_a_kernel_names_the_way_out(operation):
+    args = operation.operands()
+    with pytest.raises(TypeError, match="implementation='xla'"):
+        jax.jit(lambda *args: jax.jvp(operation.ours, args, args)).lower(*args)
+
+
+def test_the_checkpoint_policy_runs_each_forward_kernel_once(operation):
+    def forward_calls(policy):
+        loss = jax.checkpoint(lambda *args: jnp.sin(operation.ours(*args)).sum(), policy=policy)
+        calls = kernel_calls(jax.value_and_grad(loss), *operation.operands())
+        return calls["attention.forward"] + calls["matmul.forward"]
+
+    is_attention = operation is OPERATIONS["flash_attention"]
+    assert forward_calls(None) == 2
+    assert forward_calls(pk.checkpoint_policy()) == (1 if is_attention else 2)
+    assert forward_calls(pk.checkpoint_policy(attention=False, matmul=True)) == (2 if is_attention else 1)
+
+
+def test_the_policy_takes_only_flags():
+    with pytest.raises(TypeError, match="attention must be True or False"):
+        pk.checkpoint_policy("attention")
+
+
+@pytest.mark.quick
+def test_export_for_every_platform_from_any_machine(operation):
+    args = operation.operands()
+    exporter = jax.export.export(jax.jit(operation.ours), platforms=("cpu", "cuda", "rocm", "tpu"))
+    restored = jax.export.deserialize(exporter(*args).serialize())
+    assert "custom_call" not in restored.mlir_module()
+    assert_close(restored.call(*args), operation.plain(*args))
