@@ -2,7 +2,7 @@
 
     python -m benchmarks.tuner [search] [layer] [preflight] --output benchmarks/results/tuner-h100.json
 
-search     the cost model's and online tuning's choices against the exhaustive grid's winner, timed afresh
+search     the cost model's and online tuning's choices against the grid's winner, timed afresh
 layer      what online tuning of one Qwen3-30B-A3B layer costs once, and what a stored result costs afterwards
 preflight  each kind of finding's estimated saving against the measured one
 """
@@ -31,7 +31,7 @@ from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
 from pallas_kernels.tuner.compiling import compile_candidate
 from pallas_kernels.tuner.mode import Mode
-from pallas_kernels.tuner.search import Search
+from pallas_kernels.tuner.search import Breadth, Search
 from pallas_kernels.tuner.sweep import questions_of
 from pallas_kernels.workloads import files
 from pallas_kernels.workloads.calls import Attention, Call, Matmul, standard_noise
@@ -63,11 +63,11 @@ def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list
     return [round(watch.median, 2) for watch in watches]
 
 
-def compare_searches(call: Call, index: int, link: pool.Link) -> dict[str, Any]:
+def compare_searches(call: Call, index: int, breadth: Breadth, link: pool.Link) -> dict[str, Any]:
     """The two searches and the last race share their executables, but no timing."""
     question = questions_of(call, None)[index]
     problem, chip, compiler = question.problem, question.chip, functools.cache(compile_candidate)
-    grid = Search(question, "grid", link, compiler=compiler).run(threads=4)
+    grid = Search(question, breadth, link, compiler=compiler).run(threads=4)
     quick = Search(question, "quick", link, compiler=compiler).run(threads=1)
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
     for name, outcome in (("online", quick), ("grid", grid)):
@@ -82,6 +82,7 @@ def compare_searches(call: Call, index: int, link: pool.Link) -> dict[str, Any]:
         )
     return {
         "problem": grid.title,
+        "breadth": breadth,
         "candidates": len(grid.trials),
         "rejected": [trial.verdict for trial in grid.trials if not trial.microseconds],
         **{name: times[pick] for name, pick in picks.items()},
@@ -138,6 +139,7 @@ def _lowers_alike(call: Call) -> bool:
             jax.jit(lambda *main: pk.flash_attention(*main, is_causal=True, **options)).lower(*main).as_text()
         )
 
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # A Mosaic kernel's text holds its callers.
     with_result = text()
     with pk.tuning_mode("off"):
         return with_result == text(implementation=stored.implementation, config=stored.config)
@@ -222,11 +224,13 @@ def run_job(job: tuple[Any, ...], link: pool.Link) -> Any:
     return {"search": compare_searches, "layer": compile_layer}[part](*arguments, link)
 
 
-def measure(parts: Sequence[str], cache: str, workers: int) -> Iterator[tuple[str, Any]]:
+def measure(parts: Sequence[str], breadth: Breadth, cache: str, workers: int) -> Iterator[tuple[str, Any]]:
     """Each figure as it comes, with its part. The layer is first tuned with the machine to itself."""
     rounds: list[list[tuple[Any, ...]]] = [[], []]
     if "search" in parts:
-        rounds[1] += [("search", call, i) for call in UNSEEN for i in range(len(questions_of(call, None)))]
+        rounds[1] += [
+            ("search", call, i, breadth) for call in UNSEEN for i in range(len(questions_of(call, None)))
+        ]
     if "layer" in parts:
         for index, jobs in enumerate(rounds):
             jobs.insert(0, ("layer", qwen_layer(), cache, index == 1))
@@ -250,6 +254,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", choices=PARTS, help="by default, all")
     parser.add_argument("--output", type=Path, required=True, help="the other parts that it has are kept")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="an empty one, for the layer's results")
+    parser.add_argument(
+        "--exhaustive", dest="breadth", action="store_const", const="exhaustive", default="grid"
+    )
     options = parser.parse_args()
     device, parts = jax.local_devices()[0], options.parts or PARTS
     figures = json.loads(options.output.read_text()) if options.output.exists() else {}
@@ -259,7 +266,9 @@ def main() -> None:
         )
     fresh = {part: circumstances(None) | {"rows": []} for part in parts}
     with tempfile.TemporaryDirectory() as scratch:
-        for part, row in measure(parts, str(options.keep or scratch), pool.default_workers(device)):
+        for part, row in measure(
+            parts, options.breadth, str(options.keep or scratch), pool.default_workers(device)
+        ):
             fresh[part]["rows"].append(row)
             figures[part] = fresh[part]
             store.write_atomically(options.output, json.dumps(figures, indent=1) + "\n")

@@ -13,6 +13,7 @@ from pallas_kernels.cli import common
 from pallas_kernels.hardware.chip import describe
 from pallas_kernels.tuner import pool, store
 from pallas_kernels.tuner.outcome import Outcome, TuningReport, cells
+from pallas_kernels.tuner.search import BREADTHS
 from pallas_kernels.tuner.sweep import Sweep
 from pallas_kernels.workloads import files, reading
 from pallas_kernels.workloads.calls import Call
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--training", action=argparse.BooleanOptionalAction, help="the gradients too")
     model.add_argument("--dtype", help="in place of the config's")
     parser.add_argument(
-        "--search", choices=("grid", "quick"), default="grid", help="every config, or the best few"
+        "--search", choices=BREADTHS, default="grid", help="the best 4 configs, 48 (the default), or all"
     )
     parser.add_argument("--budget", type=common.seconds, metavar="SECONDS", help="start nothing after this")
     parser.add_argument("--force", action="store_true", help="tune again what is already stored")

@@ -36,6 +36,13 @@ class Question:
     """The default first."""
     implementation: str | None = None
     """As the caller named it."""
+    listed: dict[Kernel, Sequence[Any]] = dataclasses.field(default_factory=dict, compare=False)
+    """The configs of kernels that have listed them. A cost model can take milliseconds over that."""
+
+    def configs(self, kernel: Kernel) -> Sequence[Any]:
+        if kernel not in self.listed:
+            self.listed[kernel] = kernel.configs(self.problem, self.chip)
+        return self.listed[kernel]
 
     @property
     def device(self) -> Any:
@@ -45,7 +52,7 @@ class Question:
 
     @property
     def has_alternatives(self) -> bool:
-        return len(self.kernels) > 1 or len(self.kernels[0].configs(self.problem, self.chip)) > 1
+        return len(self.kernels) > 1 or len(self.configs(self.kernels[0])) > 1
 
     @property
     def name(self) -> str:
@@ -65,7 +72,12 @@ def knobs(config: Any) -> Plain:
 
 
 def tuned(
-    problem: Problem, chip: Chip, kernels: Sequence[Kernel], mode: Mode, implementation: str | None = None
+    problem: Problem,
+    chip: Chip,
+    kernels: Sequence[Kernel],
+    mode: Mode,
+    implementation: str | None = None,
+    listed: Mapping[Kernel, Sequence[Any]] | None = None,
 ) -> Tuned | None:
     """The tuner's choice among `kernels`, or None to leave it to the cost model.
 
@@ -75,10 +87,11 @@ def tuned(
         kernels: those that take the problem, the default first.
         mode: as it was while the call was traced.
         implementation: as the caller named it.
+        listed: all the configs of those kernels for which the caller has them at hand.
     """
     if mode.name == "off" or chip.interpreted or not kernels:
         return None
-    question = Question(problem, chip, kernels, implementation)
+    question = Question(problem, chip, kernels, implementation, dict(listed or {}))
     if mode.name == "online":
         from pallas_kernels.tuner import online  # It imports the dispatcher, which imports this module.
 
@@ -173,7 +186,7 @@ def _apply(question: Question, result: Result, source: str, is_exact: bool) -> T
     if best.version != kernel.version:
         _skip(result, f"it is for version {best.version} of {best.kernel}, now at {kernel.version}")
         return None
-    legal = kernel.configs(question.problem, question.chip)
+    legal = question.configs(kernel)
     if is_exact:
         for config in with_knobs(legal, best.kernel, best.config):
             return Tuned(kernel, config, source)

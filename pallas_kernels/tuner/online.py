@@ -60,7 +60,7 @@ def tuned(question: Question, traced_in: mode.Mode) -> Tuned | None:
         return None
     name, config, source = decision
     kernel = next(kernel for kernel in question.kernels if kernel_name(kernel) == name)
-    matches = with_knobs(kernel.configs(question.problem, question.chip), name, config)
+    matches = with_knobs(question.configs(kernel), name, config)
     return next((Tuned(kernel, match, source) for match in matches), None)
 
 
@@ -77,7 +77,7 @@ def _is_known(question: Question) -> bool:
 
 
 def _bucket(question: Question) -> str:
-    return dataclasses.replace(question, problem=question.problem.bucketed()).name
+    return dataclasses.replace(question, problem=question.problem.bucketed(), listed={}).name
 
 
 def _is_worth_tuning(question: Question) -> bool:

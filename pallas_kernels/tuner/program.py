@@ -4,7 +4,7 @@ import math
 import numbers
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from typing import Any
 
 from pallas_kernels.dispatch.choice import eligible
 from pallas_kernels.dispatch.knobs import agrees
@@ -13,7 +13,7 @@ from pallas_kernels.tuner import autotuning, hosts, mode, store
 from pallas_kernels.tuner.lookup import Question, exact_result
 from pallas_kernels.tuner.outcome import Outcome, TuningReport
 from pallas_kernels.tuner.pool import first_line
-from pallas_kernels.tuner.search import Breadth, Search
+from pallas_kernels.tuner.search import BREADTHS, Breadth, Search
 
 LONGEST_WAIT_SECONDS = 7 * 24 * 3600
 
@@ -35,11 +35,11 @@ def tune(
         fn: any JAX function.
         *args: arrays, `jax.ShapeDtypeStruct`s, or pytrees of them.
         budget_seconds: no new problem or candidate is started after this long.
-        search: "grid" tries every legal config, and "quick" the cost model's best few.
+        search: "quick" tries the cost model's best 4 configs, "grid" its best 48, and "exhaustive" all.
         force: search again where a result is already stored.
     """
-    if search not in get_args(Breadth.__value__):
-        raise ValueError(f"search must be 'grid' or 'quick', got {search!r}.")
+    if search not in BREADTHS:
+        raise ValueError(f"search must be 'quick', 'grid' or 'exhaustive', got {search!r}.")
     if budget_seconds is not None and not (isinstance(budget_seconds, numbers.Real) and budget_seconds >= 0):
         raise ValueError(f"budget_seconds must be None or a number of at least 0, got {budget_seconds!r}.")
     started = time.monotonic()
@@ -86,7 +86,8 @@ def _least_seconds(question: Question) -> float:
 def recall(question: Question, search: Breadth, results: store.Store) -> Outcome | None:
     """The stored outcome, if its search was at least as wide as this one."""
     result = exact_result(question, results.results())
-    return Outcome.recalled(question, result) if result and result.search in (search, "grid") else None
+    is_enough = result and BREADTHS.get(result.search, 0) >= BREADTHS[search]
+    return Outcome.recalled(question, result) if result and is_enough else None
 
 
 def _tune_one(question: Question, search: Breadth, force: bool, deadline: float) -> Outcome:

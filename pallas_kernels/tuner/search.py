@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -22,9 +23,10 @@ from pallas_kernels.tuner.mode import tuning_mode
 from pallas_kernels.tuner.outcome import Outcome, Trial, in_order_of_merit
 from pallas_kernels.tuner.pool import Link, first_line, usable_cores
 
-type Breadth = Literal["grid", "quick"]
+type Breadth = Literal["quick", "grid", "exhaustive"]
 
-QUICK_CONFIGS = 4
+BREADTHS: dict[str, int] = {"quick": 4, "grid": 48, "exhaustive": sys.maxsize}
+"""How many of a kernel's configs are tried, in the order of its cost model."""
 THREADS_PER_CORE = 2
 """Many of them only wait for a helper to lower their candidate."""
 CUTS = (1.25, 1.10, 1.05, 1.05, math.inf)
@@ -55,15 +57,18 @@ def candidates(question: Question, breadth: Breadth) -> list[Candidate]:
     ours = [kernel for kernel in serious if not kernel.is_library]
     found = []
     for kernel in question.kernels:
-        configs = kernel.configs(problem, chip)
-        if kernel is default or kernel in ours[:1]:
-            # A user's own kernel has no cost model, so its first configs are no better than its last.
-            count = len(configs) if breadth == "grid" or kernel.implementation == "user" else QUICK_CONFIGS
-        elif kernel not in serious or standings[kernel] == Standing.PORTABLE:
-            count = int(kernel in serious and breadth == "grid")  # A native kernel is ahead of it.
+        if kernel.implementation == "user":
+            count = BREADTHS["exhaustive"]  # It has no cost model, so its first configs are no better.
+        elif kernel is default or kernel in ours[:1]:
+            count = BREADTHS[breadth]
+        elif kernel not in serious:
+            continue
+        elif breadth == "exhaustive":
+            count = BREADTHS[breadth]
         else:
-            count = len(configs) if breadth == "grid" and not kernel.is_library else 1
-        found += [Candidate(kernel, config, index == 0) for index, config in enumerate(configs[:count])]
+            count = int(breadth == "grid" or standings[kernel] != Standing.PORTABLE)
+        configs = question.configs(kernel)[:count] if count else []
+        found += [Candidate(kernel, config, index == 0) for index, config in enumerate(configs)]
     return found
 
 
@@ -72,7 +77,7 @@ class Search:
 
     Args:
         question: the problem, and the kernels that may run it on this process's device.
-        breadth: every legal config, or the cost model's best few.
+        breadth: one of `BREADTHS`.
         link: gives turns on the device, and hears of each step.
         banned: candidates not to try, by index, with the reason: they ended an earlier attempt.
         entrants: the only candidates to try, by index, where others try the rest.

@@ -72,7 +72,7 @@ def test_workers_take_turns_and_a_failing_job_costs_no_other(tmp_path):
 
 
 def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(search, "QUICK_CONFIGS", 1)
+    monkeypatch.setitem(search.BREADTHS, "quick", 1)
     command = [
         "tune",
         "--attention",

@@ -36,6 +36,13 @@ def test_a_stored_problem_is_searched_again_only_if_forced_or_more_widely(fake):
     assert statuses == ["tuned", "stored", "tuned", "stored", "stored", "tuned"]
 
 
+def test_the_breadths_try_more_and_more_of_the_cost_models_list(fake, monkeypatch):
+    monkeypatch.setitem(search.BREADTHS, "grid", 6)
+    fake.OURS.behave({Blocks(128, stages): 10 for stages in range(8)})
+    (question,) = program.questions(double, spec(8))
+    assert [len(search.candidates(question, breadth)) for breadth in search.BREADTHS] == [4 + 1, 6 + 1, 8 + 1]
+
+
 def test_fast_candidates_that_are_wrong_are_rejected_with_their_reasons(fake):
     fake.OURS.behave({Blocks(1): "wrong", Blocks(2): "nan", Blocks(3): "does not compile", Blocks(4): 7})
     x = jnp.arange(32.0).reshape(1, 8, 4)
@@ -120,7 +127,7 @@ def test_bad_options_are_named(options):
 
 
 def test_both_passes_of_real_attention_are_tuned(monkeypatch):
-    monkeypatch.setattr(search, "QUICK_CONFIGS", 1)
+    monkeypatch.setitem(search.BREADTHS, "quick", 1)
     x = jax.random.normal(jax.random.key(0), (1, 128, 1, 64), jnp.bfloat16)
     step = jax.grad(lambda x: pk.flash_attention(x, x, x, is_causal=True).astype(jnp.float32).sum())
     report = pk.tune(step, x, search="quick")
