@@ -18,6 +18,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
         "pallas_kernels.attention.xla.kernel:KERNEL",
     ),
     "matmul": (
+        "pallas_kernels.matmul.hopper.kernel:KERNEL",
         "pallas_kernels.matmul.triton.kernel:KERNEL",
         "pallas_kernels.matmul.tpu.kernel:KERNEL",
         "pallas_kernels.matmul.xla:KERNEL",

@@ -135,3 +135,17 @@ def lower_to_module(jaxpr: Any, like: Any) -> Any:
         backend=like.backend,
         axis_context=like.axis_context,
     )
+
+
+def read_only_ref_type() -> Any:
+    """For a kernel's input in `inline_mgpu`. JAX 0.12 must be told that it is only read; 0.11.2 cannot."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
+def tma_counts_packed_elements() -> bool:
+    """Whether Mosaic takes a TMA column of 4-bit values in elements. JAX 0.11.2 passes it on as bytes."""
+    from jax.experimental.mosaic.gpu import launch_context
+
+    return hasattr(launch_context, "SubBytePackingTransform")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,9 @@ from jax.extend import core
 
 from pallas_kernels.dispatch.sharding import vary_together
 from pallas_kernels.hardware import elementwise
+
+type Faster = Mapping[str, Callable[..., jax.Array]]
+"""By name, a backend's own forms of some primitives, for when their last argument is a block of floats."""
 
 _MOVES = frozenset({"broadcast_in_dim", "reshard", "pvary"})
 """Steps that appear on arrays but not on scalars, and change no value."""
@@ -46,9 +49,16 @@ class Activation:
         reasons = filter(None, map(elementwise.obstacle, self._arithmetic.eqns))
         return next((f"the activation {reason}" for reason in reasons), None)
 
-    def on_block(self, block: jax.Array, constants: Sequence[jax.Array]) -> jax.Array:
+    def on_block(self, block: jax.Array, constants: Sequence[jax.Array], faster: Faster) -> jax.Array:
         """Its value inside a kernel, which needs it to have no `obstacle`."""
-        (value,) = elementwise.run(self._arithmetic, elementwise.bind_on_blocks, block, *constants)
+
+        def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+            on_floats = all(x.dtype == block.dtype for x in arguments)
+            if equation.primitive.name in faster and on_floats and jnp.ndim(arguments[-1]):
+                return [faster[equation.primitive.name](*arguments)]
+            return elementwise.bind_on_blocks(equation, arguments)
+
+        (value,) = elementwise.run(self._arithmetic, bind, block, *constants)
         return jnp.broadcast_to(value, block.shape)
 
     def on_array(self, array: jax.Array, constants: Sequence[jax.Array]) -> jax.Array:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.matmul.call import Factor, Operand, Options, as_operand, evaluate, result_type
+from pallas_kernels.matmul.groups import cut_to
 from pallas_kernels.matmul.problem import Labels
 from pallas_kernels.matmul.quantized import Quantized
 
@@ -144,17 +145,7 @@ def ragged_dot(
         raise TypeError(f"group_sizes must be integers, not {sizes.dtype}.")
     result = result_type(lambda a, b, **given: lax.dot(a, b.sum(0, b.dtype), **given), left, right, options)
     factors = {"lhs": Factor(left, ("m", "k")), "rhs": Factor(right, ("group", "k", "n"))}
-    return evaluate(factors, ("m", "n"), result, options, group_sizes=_within(sizes, len(left)))
-
-
-def _within(sizes: jax.Array, rows: int) -> jax.Array:
-    """The sizes, cut so that no kernel can be sent outside its arrays."""
-    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
-    if len(sizes) * rows < 2**31:
-        ends = jnp.minimum(jnp.cumsum(sizes), rows)
-    else:
-        ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
-    return jnp.diff(ends, prepend=0)
+    return evaluate(factors, ("m", "n"), result, options, group_sizes=cut_to(sizes, len(left)))
 
 
 def _matmul_labels(a: Sequence[int], b: Sequence[int]) -> tuple[list[str | None], list[str | None], Labels]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.interface import describe_operands
+from pallas_kernels.dispatch.reverse_only import reverse_only
 from pallas_kernels.dispatch.sharding import align, vary_together
 from pallas_kernels.matmul import epilogue, xla
 from pallas_kernels.matmul.activation import trace_activation
@@ -58,7 +59,9 @@ class Factor:
         else:
             arrays = {name: self.operand if dtype is None else self.operand.astype(dtype)}
         dropped = [axis for axis, label in enumerate(self.labels) if label is None]
-        return {name: lax.squeeze(x, dropped)[None] for name, x in arrays.items()}
+        # A reshape, whose gradient is a reshape too: shardings propagate through it before anything else.
+        kept = {name: lax.squeeze(x, dropped) for name, x in arrays.items()}
+        return {name: x.reshape(1, *x.shape) for name, x in kept.items()}
 
 
 def as_operand(name: str, x: ArrayLike | Quantized) -> Operand:
@@ -148,9 +151,11 @@ def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, opti
             "out"
         ]
     else:
-        out = multiply(problem, Request(options.implementation, options.config), align(problem, inputs))[
-            "out"
-        ]
+        out = multiply(
+            problem,
+            Request(options.implementation, options.config),
+            reverse_only(align(problem, inputs), "matmul"),
+        )["out"]
     out = lax.squeeze(out, [0])
     return out if jax.typeof(out).sharding.spec == result.sharding.spec else jax.reshard(out, result.sharding)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from pallas_kernels.matmul.activation import Faster
 from pallas_kernels.matmul.problem import MatmulProblem
 
 
@@ -13,6 +14,7 @@ def finish(
     read: Callable[[str], jax.Array],
     *,
     in_kernel: bool = True,
+    faster: Faster | None = None,
 ) -> dict[str, jax.Array]:
     """One block of each of `problem.outputs`.
 
@@ -21,14 +23,18 @@ def finish(
         products: a block of lhs @ rhs, and of lhs @ up if there is one, with any scales applied.
         read: gives the same block of `bias`, `residual` or a constant, in a shape that broadcasts to it.
         in_kernel: whether this is traced inside a Pallas kernel, which lowers fewer primitives.
+        faster: the kernel's own forms of some of the activation's primitives.
     """
     value, *up = products
     if problem.has("bias"):
         value = value + read("bias").astype(value.dtype)
     blocks = dict(zip(("product", "up_product"), (value, *up), strict=False))
     if problem.activation is not None:
-        activate = problem.activation.on_block if in_kernel else problem.activation.on_array
-        value = activate(value, [read(name) for name in problem.activation.operands])
+        constants = [read(name) for name in problem.activation.operands]
+        if in_kernel:
+            value = problem.activation.on_block(value, constants, faster or {})
+        else:
+            value = problem.activation.on_array(value, constants)
     if up:
         value = value * up[0]
     if problem.has("residual"):

@@ -17,6 +17,7 @@ The result is `out`. `keeps_products` adds `product` and `up_product`: what the 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -199,8 +200,26 @@ class MatmulProblem(Problem):
     def broadcasts(self, name: str) -> bool:
         return True
 
+    def around_sum(
+        self, inputs: Arrays, run: Callable[[Self, Arrays], Arrays], add_up: Callable[[jax.Array], jax.Array]
+    ) -> Arrays:
+        """With the contraction split among devices, the epilogue has to wait for the sum."""
+        from pallas_kernels.matmul import epilogue  # It imports this module.
+
+        # As in XLA, partial sums travel in the result's dtype, unless that is too narrow to add in.
+        dtype = self.out_dtype if self.out_dtype.itemsize > 1 else self.accumulator_dtype
+        bare = dataclasses.replace(self, activation=None, keeps_products=False, out_dtype=dtype)
+        products = []
+        for rhs in self.rhs_names:
+            sources = {"rhs": rhs, "rhs_scale": f"{rhs}_scale"}
+            sources |= {name: name for name in ("lhs", "lhs_scale", "group_sizes")}
+            own = {name: inputs[source] for name, source in sources.items() if source in inputs}
+            products.append(add_up(run(bare.with_operands(own), own)["out"]).astype(self.accumulator_dtype))
+        outputs = epilogue.finish(self, products, inputs.__getitem__, in_kernel=False)
+        return {name: jnp.broadcast_to(x, self.outputs[name].shape) for name, x in outputs.items()}
+
     def _can_split(self, label: str) -> bool:
-        if label in ("group", self.ragged) or (self.role(label) == "k" and self.has_epilogue):
+        if label in ("group", self.ragged):
             return False
         for factor in ("lhs", *self.rhs_names):
             block, labels = self.block(factor), self.labels(factor)

@@ -26,7 +26,9 @@ class XlaMatmul(Kernel[MatmulProblem, XlaConfig]):
     is_library = True
 
     def standing(self, problem: MatmulProblem, chip: Chip) -> Standing:
-        return Standing.LIBRARY
+        # On a GPU, `lax.ragged_dot` multiplies every row by every group's matrix.
+        is_dense_in_disguise = problem.ragged is not None and chip.platform in ("cuda", "rocm")
+        return Standing.FALLBACK if is_dense_in_disguise else Standing.LIBRARY
 
     def refusal(self, problem: MatmulProblem, chip: Chip) -> None:
         return None

@@ -28,6 +28,7 @@ STAND_IN = dataclasses.replace(H100, cores=2)
 
 _SCRATCH_ALIGNMENT = 1024
 _BARRIER_BYTES = 8
+_STATIC_BYTES = 16  # Mosaic declares these besides, and a launch fails if they do not fit.
 
 
 def launch(
@@ -41,6 +42,7 @@ def launch(
     blocks: int,
     warpgroups: int,
     cluster: int | None = None,
+    approximates: bool = True,
     sums: Specs | None = None,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, scratch)` on `blocks` blocks, or on that many clusters of `cluster` blocks.
@@ -71,7 +73,7 @@ def launch(
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if chip.interpreted else None,
         compiler_params=plgpu.CompilerParams(
-            approx_math=True,
+            approx_math=approximates,
             # Layouts and synchronisation are all explicit here, which also compiles faster.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=True,
@@ -116,7 +118,7 @@ def specialise(
 
 def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:
     """The shared memory that `launch` allocates for `scratch`."""
-    total = 0
+    total = _STATIC_BYTES
     for leaf in jax.tree.leaves(scratch):
         if isinstance(leaf, plgpu.Barrier | plgpu.ClusterBarrier):
             total += _BARRIER_BYTES * math.prod(leaf.num_barriers)  # type: ignore[arg-type]

@@ -33,6 +33,15 @@ _PTX_TYPES = {
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
 }
+# ptxas moves a wgmma up past anything but a branch. This one is never taken, which it cannot know.
+_END_OF_BLOCK = """{
+    .reg .pred never;
+    .reg .b32 size;
+    mov.u32 size, %dynamic_smem_size;
+    setp.eq.u32 never, size, 0;
+    again: @never nanosleep.u32 1;
+    @never bra again;
+}"""
 
 
 def accumulator(value: jax.Array) -> Accumulator:
@@ -92,6 +101,20 @@ def wait(total: Accumulator, pending: int = 0) -> jax.Array:
         return _assembly(f"wgmma.wait_group.sync.aligned {pending};", total.shape, registers, [])
 
     return plgpu.layout_cast(settle(total), layouts.MATRIX)
+
+
+def pinned(values: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same values, computed before whatever product starts next."""
+    if interpreter.is_active():
+        return list(values)
+
+    @plgpu.inline_mgpu()
+    def end_block(_: Any) -> None:
+        mgpu.utils.inline_ptx(_END_OF_BLOCK)
+
+    values = jax.lax.optimization_barrier(values)
+    end_block()
+    return list(values)
 
 
 def drain(pending: int = 0) -> None:

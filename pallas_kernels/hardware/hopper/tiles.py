@@ -173,6 +173,10 @@ class Tile:
 
         return plgpu.layout_cast(load(chunks), layouts.MATRIX)
 
+    def chunk(self, number: int) -> Ref:
+        """One chunk's rows, as TMA copies them."""
+        return self.buffer.at[self.slot, self._first_chunk() + number, pl.ds(self.first_row, self.rows)]
+
     def _first_chunk(self) -> Index:
         return self.first_column >> (chunk_width(self.dtype).bit_length() - 1)
 
@@ -187,8 +191,7 @@ class Tile:
             window: list[Any] = list(index)
             window[rows_axis] = pl.ds(_traced(index[rows_axis]), self.rows)
             window[-1] = pl.ds(_traced(index[-1] + chunk * width), width)
-            stored = self.buffer.at[self.slot, self._first_chunk() + chunk, pl.ds(self.first_row, self.rows)]
-            yield stored, array.at[tuple(window)]
+            yield self.chunk(chunk), array.at[tuple(window)]
 
 
 def fence() -> None:

@@ -1,0 +1,131 @@
+"""The configs that are legal for a problem, in the order of the cost model."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from jax.experimental import pallas as pl
+
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import unpack
+from pallas_kernels.hardware.hopper.tiles import chunk_width
+from pallas_kernels.matmul.hopper import cost
+from pallas_kernels.matmul.hopper.mainloop import shared_bytes
+from pallas_kernels.matmul.hopper.output import deferrable_stores
+from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_unpack
+from pallas_kernels.matmul.problem import MatmulProblem
+
+# (block_m, consumers, ping_pong): the widths of the product, which a gate shares between its two weights.
+_TILES = {
+    (64, 1, False): (32, 64, 128, 192, 256),
+    (128, 2, False): (64, 96, 128, 160, 192, 224, 256),
+    (192, 3, False): (64, 128, 192),
+    (256, 2, False): (64, 128, 192),
+    (64, 2, True): (128, 256),
+    (128, 2, True): (64, 128, 160, 192, 208),
+}
+_UNPACKING_ROWS = (8, 16, 32, 64)
+_MOST_ACCUMULATORS = {1: 192, 2: 208, 3: 128}
+"""By the number of consumers. The other registers go to addresses and the epilogue."""
+_MOST_STAGES = 12
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+_BANDS = (4, 8, 16)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked_configs(problem: MatmulProblem, chip: Chip) -> tuple[HopperConfig, ...]:
+    """Every legal config. A search may stop early, so the best of each tile shape comes near the front."""
+    if 0 in problem.sizes.values():
+        return (HopperConfig(64, 64, consumers=1),)
+    ranked = sorted(
+        _legal_configs(problem, chip), key=lambda config: cost.seconds(Plan(problem, config), chip)
+    )
+    best_of_tile = {_tile(config): config for config in reversed(ranked)}
+    varied = [config for config in ranked if best_of_tile[_tile(config)] is config]
+    bands = [dataclasses.replace(config, band=band) for config in ranked for band in _BANDS]
+    return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[: len(_BANDS)], *varied, *ranked, *bands]))
+
+
+def _tile(config: HopperConfig) -> tuple[int, ...]:
+    return config.block_m, config.block_n, config.consumers, config.ping_pong, config.unpacks
+
+
+def _legal_configs(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
+    """Each has as many stages as fit."""
+    for tile in _tiles(problem):
+        whole = _with_stages(Plan(problem, tile), chip)
+        if whole is not None:
+            yield from _variants(Plan(problem, whole))
+        splits = _useful_splits(Plan(problem, tile), chip)
+        if splits and (split := _with_stages(Plan(problem, dataclasses.replace(tile, splits=2)), chip)):
+            for count in splits:
+                yield from _variants(Plan(problem, dataclasses.replace(split, splits=count)))
+
+
+def _tiles(problem: MatmulProblem) -> Iterator[HopperConfig]:
+    tiles = [
+        HopperConfig(rows, width // len(problem.rhs_names), consumers, ping_pong)
+        for (rows, consumers, ping_pong), widths in _TILES.items()
+        for width in widths
+    ]
+    if can_unpack(problem):
+        tiles += [
+            HopperConfig(rows, unpack.COLUMNS, n, unpacks=True) for rows in _UNPACKING_ROWS for n in (1, 2)
+        ]
+    return (tile for tile in tiles if _is_legal(Plan(problem, tile)))
+
+
+def _is_legal(plan: Plan) -> bool:
+    config = plan.config
+    if config.unpacks:  # The converted weights need registers too.
+        return plan.accumulators <= 128
+    if plan.promotes and (config.ping_pong or config.block_n % 32 or plan.accumulators > 192):
+        return False
+    # Two weights that are stored as [k, n] lie side by side in whole chunks.
+    unit = chunk_width(plan.dtype) if plan.problem.has("up") and not plan.rhs_transposed else 16
+    return config.block_n % unit == 0 and plan.accumulators <= _MOST_ACCUMULATORS[config.consumers]
+
+
+def _with_stages(plan: Plan, chip: Chip) -> HopperConfig | None:
+    """A second buffer for stores is worth more than a fifth stage, but less than a fourth."""
+
+    def needs(stages: int, store_buffers: int) -> int:
+        return shared_bytes(
+            Plan(plan.problem, dataclasses.replace(plan.config, stages=stages)), store_buffers
+        )
+
+    per_stage = max((needs(8, 2) - needs(4, 2)) // 4, 1)
+    stages = min(4 + (chip.scratch_bytes - needs(4, 1)) // per_stage, _MOST_STAGES)
+    while stages > 1 and needs(stages, 2 if stages > 4 else 1) > chip.scratch_bytes:
+        stages -= 1
+    return dataclasses.replace(plan.config, stages=stages) if stages > 1 else None
+
+
+def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
+    """The largest counts that fill the chip at most once, and twice, and leave each part a few steps."""
+    problem, config = plan.problem, plan.config
+    tiles = problem.batch * pl.cdiv(problem.m, config.block_m) * pl.cdiv(problem.n, config.block_n)
+    if problem.ragged is not None or config.ping_pong:
+        return []
+    deep = [count for count in _SPLITS if plan.steps >= 2 * count]
+    fitting = ([count for count in deep if count * tiles <= rounds * chip.cores] for rounds in (1, 2))
+    return sorted(
+        {count for counts in fitting for count in counts[-1:]} | set(deep[:1] if tiles < chip.cores else ())
+    )
+
+
+def _variants(plan: Plan) -> Iterator[HopperConfig]:
+    config = plan.config
+    if config.unpacks:
+        yield config
+        return
+    clusters = [(1, 1), (2, 1), (1, 2)]
+    can_defer = config.consumers == 2 and not config.ping_pong and deferrable_stores(plan) > 0
+    for (along_m, along_n), defers in itertools.product(clusters, (False, True)[: 1 + can_defer]):
+        # A round of tiles then covers a roughly square part of the result.
+        band = min(16, 2048 // (config.block_m * along_m))
+        band = 1 << band.bit_length() - 1
+        yield dataclasses.replace(
+            config, cluster_m=along_m, cluster_n=along_n, band=band, defers_stores=defers
+        )

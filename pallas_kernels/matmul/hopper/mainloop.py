@@ -1,0 +1,159 @@
+"""The kernel: a producer warp keeps a ring of operands full, and consumer warpgroups multiply them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import mma, tiles
+from pallas_kernels.hardware.hopper.launch import Index, Ref, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.pipeline import Pipeline
+from pallas_kernels.hardware.hopper.sync import Turns
+from pallas_kernels.matmul.hopper import operands, output
+from pallas_kernels.matmul.hopper.output import Output, Place
+from pallas_kernels.matmul.hopper.plan import Plan
+from pallas_kernels.matmul.hopper.schedule import Work, schedule_of
+from pallas_kernels.matmul.hopper.steps import steps_of
+
+_MOST_STORE_BUFFERS = 4
+_MOST_DEFERRING_STEPS = 4
+
+
+def multiply(plan: Plan, chip: Chip, inputs: Arrays) -> dict[str, jax.Array]:
+    """Computes `plan.outputs`."""
+    schedule = schedule_of(plan)
+    clusters = schedule.clusters(chip.cores)
+    fitting = (n for n in range(_MOST_STORE_BUFFERS, 1, -1) if shared_bytes(plan, n) <= chip.scratch_bytes)
+    return launch(
+        lambda refs, scratch: _Block(plan, clusters, refs, scratch).run(),
+        operands.prepare(plan, inputs) | schedule.tables(inputs),
+        plan.outputs,
+        _allocate(plan, next(fitting, 1), chip.interpreted),
+        name="matmul",
+        chip=chip,
+        blocks=clusters,
+        warpgroups=plan.config.consumers + 1,
+        cluster=plan.cluster if plan.cluster > 1 else None,
+        # The hardware's tanh is good to 11 bits.
+        approximates=plan.problem.out_dtype.itemsize < 4,
+    )
+
+
+def shared_bytes(plan: Plan, store_buffers: int) -> int:
+    return scratch_bytes(_allocate(plan, store_buffers, interpreted=False))
+
+
+def _allocate(plan: Plan, store_buffers: int, interpreted: bool) -> tuple[Any, ...]:
+    stages = plan.config.stages
+    pipeline = Pipeline.allocate(
+        stages=stages, teams=plan.teams, readers=plan.team_size, cluster=plan.cluster, interpreted=interpreted
+    )
+    return steps_of(plan).allocate(stages), output.allocate(plan, store_buffers), pipeline
+
+
+class _Block:
+    """One persistent block. Its cluster takes every `clusters`-th tile; each step of those is one item."""
+
+    def __init__(self, plan: Plan, clusters: int, refs: dict[str, Ref], scratch: Any) -> None:
+        self.plan, self.clusters, self.refs = plan, clusters, refs
+        self.buffers, self.staging, self.pipeline = scratch
+        self.schedule, self.steps = schedule_of(plan), steps_of(plan)
+        self.first_tile = lax.axis_index("block")
+        self.rank = lax.axis_index("cluster") if plan.cluster > 1 else 0
+        self.rounds = lax.div(self.schedule.tiles(refs) - self.first_tile + (clusters - 1), clusters)
+
+    def run(self) -> None:
+        self.pipeline.initialise()
+        consumers = self.plan.config.consumers
+        registers = (232, 40) if consumers == 2 and self.plan.accumulators <= 192 else None
+        specialise(self._produce, self._consume, consumers=consumers, registers=registers)
+
+    def _work(self, number: jax.Array) -> Work:
+        return self.schedule.work(self.refs, self.first_tile + number * self.clusters, self.rank)
+
+    def _produce(self) -> None:
+        zigzag = self.plan.config.zigzag
+
+        def load_tile(number: jax.Array, item: jax.Array) -> jax.Array:
+            work = self._work(number)
+
+            def load_step(step: jax.Array, _: None) -> None:
+                position = jnp.where(number & 1 == 1, work.steps - 1 - step, step) if zigzag else step
+                depth = work.depth + position * self.plan.block_k
+                boxes = functools.partial(self.steps.boxes, self.buffers, self.refs, work, depth)
+                self.pipeline.fill(item + step, number & (self.plan.teams - 1), boxes)
+
+            lax.fori_loop(0, work.steps, load_step, None)
+            return item + work.steps
+
+        self.pipeline.close(lax.fori_loop(0, self.rounds, load_tile, jnp.int32(0)))
+
+    def _consume(self, consumer: jax.Array) -> None:
+        plan, teams = self.plan, self.plan.teams
+        team, member = (consumer, 0) if plan.config.ping_pong else (0, consumer)
+        out, turns = Output(plan, self.refs, self.staging, consumer), Turns(consumer, teams)
+
+        def run_tile(own: jax.Array, carry: Any) -> Any:
+            (item, backlog), number = carry, own * teams + team
+            if teams > 1:  # The other team's items are skipped.
+                item += jnp.where(number > 0, self._work(lax.max(number - 1, 0)).steps, 0)
+            work = self._work(number)
+            place = self._place(work, member)
+            vectors = out.prefetch(work, place)
+            turns.wait()
+            total = self._accumulate(work, item, team, member, self._chores(out, backlog))
+            turns.hand_over()
+            products = self.steps.products(self.buffers, member, total)
+            if self.steps.runs_on:
+                self.pipeline.release(item + work.steps - 1)
+            values = out.finish(work, place, products, vectors)
+            for store in range(out.prompt_stores):
+                out.store(store, next(values), place)
+            return item + work.steps, backlog and (list(values), place)
+
+        backlog = out.nothing_yet(plan.problem.ragged == "m") if plan.config.defers_stores else None
+        own_tiles = lax.div(self.rounds - team + (teams - 1), teams)
+        _, backlog = lax.fori_loop(0, own_tiles, run_tile, (jnp.int32(0), backlog))
+        for chore in self._chores(out, backlog):
+            chore()
+        tiles.wait_for_stores()
+
+    def _place(self, work: Work, member: Index) -> Place:
+        row, column = self.steps.corner(member)
+        return Place(jnp.int32(work.out_batch), work.row + row, work.column + column, work.row_end)
+
+    def _chores(self, out: Output, backlog: Any) -> list[Callable[[], None]]:
+        """The stores of the tile before, if they were deferred."""
+        if backlog is None:
+            return []
+        values, place = backlog
+        return [
+            functools.partial(out.store, number, value, place)
+            for number, value in enumerate(values, out.prompt_stores)
+        ]
+
+    def _accumulate(self, work: Work, item: Index, team: Index, member: Index, chores: list[Any]) -> Any:
+        """A tile's main loop. The chores are spread over its first steps."""
+
+        def step(number: Index, total: Any) -> Any:
+            slot = self.pipeline.wait(item + number, team)
+            is_first, total = total is None, self.steps.multiply(self.buffers, slot, member, total)
+            if not self.steps.runs_on:
+                self.pipeline.release(item + number)
+            elif not is_first:
+                mma.drain(1)
+                self.pipeline.release(item + number - 1)
+            return total
+
+        sure_steps = work.steps if isinstance(work.steps, int) else 1
+        peeled, total = max(1, min(len(chores), sure_steps, _MOST_DEFERRING_STEPS)), None
+        for number in range(peeled):
+            total = step(number, total)
+            for chore in chores[number * len(chores) // peeled : (number + 1) * len(chores) // peeled]:
+                chore()
+        return lax.fori_loop(peeled, work.steps, step, total)

@@ -1,0 +1,188 @@
+"""The end of a tile: scales and the epilogue in registers, then stores by way of shared memory."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.hardware.hopper import boxes, edges, layouts, ptx, tiles
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Index, Ref
+from pallas_kernels.hardware.hopper.tiles import Tile
+from pallas_kernels.matmul import epilogue
+from pallas_kernels.matmul.activation import Faster
+from pallas_kernels.matmul.hopper.operands import is_aligned, side_dtype
+from pallas_kernels.matmul.hopper.plan import Plan, partial_name
+from pallas_kernels.matmul.hopper.schedule import Work
+from pallas_kernels.matmul.hopper.steps import Products
+
+_MATRIX_REGISTERS = 192
+_FASTER: Faster = {
+    "div": lambda x, y: x * ptx.reciprocal(y),
+    "logistic": lambda x: ptx.reciprocal(1 + jnp.exp(-x)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A part of a consumer's share that is finished and stored at a time."""
+
+    band: int
+    column: int
+    columns: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a consumer's share starts in the outputs."""
+
+    batch: Index
+    row: Index
+    column: Index
+    row_end: Index | None
+
+
+def allocate(plan: Plan, buffers: int) -> dict[str, Any]:
+    """For each consumer: `buffers` pieces of each output dtype, and the vectors that the epilogue reads."""
+    consumers, dtypes = plan.config.consumers, {x.dtype for x in plan.outputs.values()}
+    staging = {
+        x.name: tiles.allocate(consumers * buffers, WARPGROUP_ROWS, _piece_width(plan), x) for x in dtypes
+    }
+    return staging | {
+        name: plgpu.SMEM((consumers, count), side_dtype(plan, name)) for name, count in _vectors(plan).items()
+    }
+
+
+class Output:
+    """One consumer's way out."""
+
+    def __init__(self, plan: Plan, refs: dict[str, Ref], scratch: dict[str, Ref], consumer: Index) -> None:
+        self.plan, self.refs, self.scratch, self.consumer = plan, refs, scratch, consumer
+        columns, width = plan.share[1], _piece_width(plan)
+        corners = itertools.product(range(plan.bands), range(0, columns, width))
+        self.pieces = [Piece(band, column, min(width, columns - column)) for band, column in corners]
+        self._matrices = {name: x for name, x in refs.items() if name in ("bias", "residual") and x.ndim == 3}
+        self.stores = list(itertools.product(self.pieces, plan.outputs))
+        self.prompt_stores = len(self.stores) - (deferrable_stores(plan) if plan.config.defers_stores else 0)
+
+    def prefetch(self, work: Work, place: Place) -> dict[str, jax.Array]:
+        """Starts to read what the epilogue needs, so that the main loop hides the wait."""
+        for array in self._matrices.values():
+            edges.prefetch(array, (work.batch_in(array), place.row, place.column), self.plan.share)
+        vectors = {}
+        for name, count in _vectors(self.plan).items():
+            array, first = self.refs[name], place.row if name == "lhs_scale" else place.column
+            vectors[name] = edges.load_vector(array, work.batch_in(array), first, count)
+        return vectors
+
+    def finish(
+        self, work: Work, place: Place, products: Products, vectors: dict[str, jax.Array]
+    ) -> Iterator[jax.Array]:
+        """The value for each of `stores`, computed only when it is asked for."""
+        for name, vector in vectors.items():
+            self.scratch[name][self.consumer] = vector
+        if vectors:
+            plgpu.commit_smem()
+        upcoming = self._load_matrices(work, place, self.pieces[0])
+        for piece, following in itertools.zip_longest(self.pieces, self.pieces[1:]):
+            matrices, upcoming = upcoming, self._load_matrices(work, place, following) if following else {}
+            blocks = self._finish_piece(work, piece, products[piece.band], matrices)
+            yield from (blocks[name] for name in self.plan.outputs)
+
+    def store(self, number: int, value: jax.Array, place: Place) -> None:
+        """Starts `stores[number]`. They must be made in order."""
+        piece, name = self.stores[number]
+        array, staging = self.refs[name], self.scratch[value.dtype.name]
+        buffers = staging.shape[0] // self.plan.config.consumers
+        if number == 0 or number >= buffers:
+            tiles.wait_for_stores(0 if number == 0 else buffers - 1)
+        tile = Tile.of(staging, self.consumer * buffers + number % buffers, piece.columns)
+        tile.write(value)
+        plgpu.commit_smem()
+
+        tile = tile.row_band(0, min(WARPGROUP_ROWS, self.plan.share[0]))
+        corner = (place.batch, place.row + piece.band * WARPGROUP_ROWS, place.column + piece.column)
+        chunks = list(boxes.of_tile(tile, array, corner, row_end=place.row_end))
+        if is_aligned(array):
+            boxes.store(chunks)
+        else:
+            for chunk in chunks:
+                edges.store(chunk)
+
+    def nothing_yet(self, ragged: bool) -> tuple[list[jax.Array], Place]:
+        """Values for the deferred `stores`, and a place for them that is outside the outputs."""
+        shapes = [
+            ((WARPGROUP_ROWS, piece.columns), self.plan.outputs[name].dtype)
+            for piece, name in self.stores[self.prompt_stores :]
+        ]
+        zero, outside = jnp.int32(0), jnp.int32(self.plan.problem.m)
+        return [layouts.full(shape, 0, x) for shape, x in shapes], Place(
+            zero, outside, zero, zero if ragged else None
+        )
+
+    def _load_matrices(self, work: Work, place: Place, piece: Piece) -> dict[str, jax.Array]:
+        corner = (place.row + piece.band * WARPGROUP_ROWS, place.column + piece.column)
+        return {
+            name: edges.load_matrix(x, (work.batch_in(x), *corner), piece.columns)
+            for name, x in self._matrices.items()
+        }
+
+    def _finish_piece(
+        self, work: Work, piece: Piece, products: list[jax.Array], matrices: dict[str, jax.Array]
+    ) -> dict[str, jax.Array]:
+        def read(name: str) -> jax.Array:
+            if name in matrices:
+                return plgpu.layout_cast(matrices[name].astype(jnp.float32), layouts.MATRIX)
+            if name not in self.scratch:
+                return self.refs[name][work.batch_in(self.refs[name]), 0]
+            axis, shape = int(name != "lhs_scale"), (WARPGROUP_ROWS, piece.columns)
+            span = pl.ds((piece.band * WARPGROUP_ROWS, piece.column)[axis], shape[axis])
+            return layouts.spread(
+                layouts.load_vector(self.scratch[name].at[self.consumer, span], axis).astype(jnp.float32),
+                shape,
+                axis,
+            )
+
+        problem, scaled = self.plan.problem, []
+        for name, product in zip(problem.rhs_names, products, strict=True):
+            scales = [
+                read(f"{factor}_scale") for factor in ("lhs", name) if factor in self.plan.scaled_at_the_end
+            ]
+            part = product[:, piece.column : piece.column + piece.columns]
+            scaled.append(
+                part * scales[0] if len(scales) == 1 else part * (scales[0] * scales[1]) if scales else part
+            )
+        if self.plan.finishes:
+            return epilogue.finish(problem, scaled, read, faster=_FASTER)
+        return dict(zip(map(partial_name, problem.rhs_names), scaled, strict=True))
+
+
+def deferrable_stores(plan: Plan) -> int:
+    """How many of a tile's stores can wait in the registers that the next tile's accumulators leave."""
+    width = _piece_width(plan)
+    registers = width * max(x.dtype.itemsize for x in plan.outputs.values()) // 8
+    stores = plan.bands * pl.cdiv(plan.share[1], width) * len(plan.outputs)
+    return max(0, min(stores, (_MATRIX_REGISTERS - plan.accumulators) // registers))
+
+
+def _piece_width(plan: Plan) -> int:
+    return max(tiles.chunk_width(x.dtype) for x in plan.outputs.values())
+
+
+def _vectors(plan: Plan) -> dict[str, int]:
+    """The length of a consumer's part of each operand that is one row or one column, but not one number."""
+    problem, (rows, columns), lengths = plan.problem, plan.share, {}
+    for name in plan.scaled_at_the_end:
+        if max(problem.inputs[f"{name}_scale"].shape[1:]) > 1:
+            lengths[f"{name}_scale"] = rows if name == "lhs" else columns
+    for name in filter(problem.has, ("bias", "residual") if plan.finishes else ()):
+        if problem.inputs[name].shape[1] == 1:
+            lengths[name] = columns
+    return {
+        name: pl.cdiv(x, edges.WARPGROUP_THREADS) * edges.WARPGROUP_THREADS for name, x in lengths.items()
+    }

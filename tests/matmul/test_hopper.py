@@ -1,0 +1,225 @@
+"""The Hopper kernel: on the card if there is one, and otherwise in the interpreter, which looks for races."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.support import products
+from tests.support.products import assert_accurate, normal
+
+E4M3, E5M2, FP4 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
+NT, TN, TT = ((((left,), (right,)), ((), ())) for left, right in ((1, 1), (0, 0), (0, 1)))
+
+
+def weights(k, n, dtype="bfloat16", seed=1):
+    return normal((k, n), dtype, seed, scale=k**-0.5)
+
+
+def plain(m, n, k, dtype="bfloat16", **options):
+    return products.matmul(normal((m, k), dtype), weights(k, n, dtype), **options)
+
+
+def fused(m, n, k, activation=jax.nn.gelu, dtype="bfloat16", **options):
+    addends = {"bias": normal((n,), dtype), "residual": normal((m, n), dtype, seed=2)}
+    return plain(m, n, k, dtype, activation=activation, **addends, **options)
+
+
+def gated(m, n, k, convert=lambda w: w, dtype="bfloat16"):
+    return products.gated(normal((m, k), dtype), *(convert(weights(k, n, dtype, seed)) for seed in (1, 2)))
+
+
+def stored(m, n, k, numbers):
+    (lhs_k,), (rhs_k,) = numbers[0]
+    return products.dot_general(
+        normal((m, k) if lhs_k else (k, m)), normal((n, k) if rhs_k else (k, n)), numbers
+    )
+
+
+def packed(m, n, k, dtype, block_k, k_minor=False, activations="bfloat16"):
+    x, w = normal((m, k), activations), weights(k, n)
+    if k_minor:
+        return products.dot_general(x, pk.quantize(w.T, dtype, (1, block_k)), NT)
+    return products.matmul(x, pk.quantize(w, dtype, (block_k, 1)), bias=normal((n,)))
+
+
+def float8(m, n, k, lhs_block, rhs_block, rhs_dtype=E4M3, **fixed):
+    lhs, rhs = pk.quantize(normal((m, k)), E4M3, lhs_block), pk.quantize(normal((n, k)), rhs_dtype, rhs_block)
+    return products.dot_general(lhs, rhs, NT, **fixed)
+
+
+def ragged(m, n, k, sizes):
+    return products.ragged(normal((m, k)), normal((len(sizes), k, n)), sizes)
+
+
+def tile(block_m, block_n, consumers=2, **knobs):
+    """Knobs for one kind of kernel. What is not named is off."""
+    off = {"ping_pong": False, "cluster_m": 1, "cluster_n": 1, "splits": 1, "defers_stores": False}
+    return {**off, "unpacks": False, "block_m": block_m, "block_n": block_n, "consumers": consumers, **knobs}
+
+
+def unpacking(block_m, consumers=2, **knobs):
+    return tile(block_m, 128, consumers, unpacks=True, **knobs)
+
+
+def case(name, build, knobs, *marks):
+    return pytest.param(build, knobs, id=name, marks=marks)
+
+
+slow, quick = pytest.mark.slow, pytest.mark.quick
+VARIANTS = [
+    case("cooperative", lambda: plain(300, 264, 328), tile(128, 128, defers_stores=True), quick),
+    case("ping-pong", lambda: fused(300, 136, 200), tile(128, 64, ping_pong=True)),
+    case("cluster-transposed", lambda: stored(136, 72, 72, TT), tile(64, 64, 1, cluster_m=2)),
+    case("odd-sides", lambda: fused(67, 99, 75, jax.nn.elu), tile(64, 32, 1)),
+    case("gated-split", lambda: gated(5, 72, 400), tile(64, 64, 1, splits=3)),
+    case("float8-blocks", lambda: float8(136, 136, 272, (1, 128), (128, 128)), tile(64, 128, 1)),
+    case("float8-rows", lambda: float8(72, 72, 144, (1, None), (1, None), E5M2), tile(64, 64, 1)),
+    case("int4", lambda: packed(13, 160, 640, "int4", 128), unpacking(16)),
+    case("wide", lambda: plain(1000, 2056, 520), tile(128, 256, cluster_m=2, defers_stores=True), slow),
+    case("many-rounds", lambda: fused(4100, 2104, 136), tile(128, 192, ping_pong=True, cluster_n=2), slow),
+    case("many-deferred", lambda: plain(4100, 2099, 72), tile(128, 128, defers_stores=True), slow),
+    case("tall", lambda: stored(600, 264, 200, TN), tile(256, 192, cluster_n=2), slow),
+    case("part-chunk", lambda: plain(300, 520, 200, "float16"), tile(128, 208, ping_pong=True), slow),
+    case("part-chunk-nt", lambda: stored(300, 520, 200, NT), tile(128, 160, cluster_m=2), slow),
+    case("three", lambda: fused(400, 264, 200, preferred_element_type="float32"), tile(192, 128, 3), slow),
+    case(
+        "exact-gelu", lambda: fused(99, 136, 72, functools.partial(jax.nn.gelu, approximate=False)), {}, slow
+    ),
+    case("no-lowering", lambda: fused(99, 136, 72, jnp.arctan), {}, slow),
+    case("gated", lambda: gated(300, 264, 200), tile(128, 128, cluster_m=2, defers_stores=True), slow),
+    case("float8-tensor", lambda: float8(300, 264, 400, (None, None), (None, None)), tile(128, 256), slow),
+    case(
+        "float8-tall", lambda: float8(600, 264, 400, (1, 128), (128, 128)), tile(256, 128, cluster_n=2), slow
+    ),
+    case("float8-columns", lambda: float8(300, 264, 520, (1, 256), (1, 128)), tile(128, 128), slow),
+    case("float8-highest", lambda: float8(99, 72, 400, (1, None), (1, None), precision="highest"), {}, slow),
+    case("int4-k-minor", lambda: packed(1, 264, 1056, "int4", 32, k_minor=True), unpacking(8), slow),
+    case(
+        "int4-float16",
+        lambda: packed(70, 300, 640, "int4", 64, activations="float16"),
+        unpacking(64, 1),
+        slow,
+    ),
+    case("fp4-split", lambda: packed(20, 288, 2100, FP4, 32), unpacking(16, splits=2), slow),
+    case("fp4-k-minor", lambda: packed(9, 136, 640, FP4, 128, True, "float16"), unpacking(16, 1), slow),
+    case("int8", lambda: packed(16, 272, 400, "int8", None), unpacking(16), slow),
+    case("int8-k-minor", lambda: packed(16, 136, 528, "int8", 256, k_minor=True), unpacking(32), slow),
+    case("e4m3-weights", lambda: packed(3, 272, 400, E4M3, 128), unpacking(8), slow),
+    case("e5m2-weights", lambda: packed(3, 136, 400, E5M2, None, True, "float16"), unpacking(8, 1), slow),
+    case(
+        "int4-gated",
+        lambda: gated(4, 288, 640, lambda w: pk.quantize(w, "int4", (128, 1))),
+        unpacking(8),
+        slow,
+    ),
+    case("dequantized-ahead", lambda: packed(200, 136, 200, "int4", 40), {}, slow),
+]
+
+
+@pytest.mark.parametrize(("build", "knobs"), VARIANTS)
+def test_each_kind_of_kernel(build, knobs):
+    assert_accurate(build(), implementation="hopper", config={"forward": knobs})
+
+
+SMALL = dict.fromkeys(("forward", "lhs_gradient", "rhs_gradient"), tile(64, 64, 1))
+PING_PONG = dict.fromkeys(SMALL, tile(128, 64, ping_pong=True, cluster_n=2))
+DEFERRING = dict.fromkeys(SMALL, tile(128, 128, defers_stores=True, cluster_m=2))
+
+
+def batched():
+    return products.matmul(normal((3, 40, 72)), normal((3, 72, 24)), bias=normal((3, 1, 24)))
+
+
+@pytest.mark.parametrize(
+    ("build", "config"),
+    [
+        case("ragged", lambda: ragged(150, 72, 40, [3, 0, 70, 64]), SMALL),
+        case("gated", lambda: gated(40, 72, 24), SMALL, slow),
+        case("fused", lambda: fused(301, 203, 99), None, slow),
+        case("batched", batched, None, slow),
+        case(
+            "ragged-ping-pong",
+            lambda: ragged(3000, 1032, 1032, [0, 700, 1, 0, 1290, 513, 0]),
+            PING_PONG,
+            slow,
+        ),
+        case("ragged-deferring", lambda: ragged(2999, 1027, 264, [1000, 0, 1300, 699]), DEFERRING, slow),
+        case("frozen-weights", lambda: packed(16, 256, 512, "int4", 128), None, slow),
+    ],
+)
+def test_gradients_run_the_same_kernel(build, config):
+    assert_accurate(build(), gradients=True, implementation="hopper", config=config)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((4, 0), (0, 4)), ((0, 8), (8, 8)), pytest.param((64,), (64, 33), marks=slow),
+     pytest.param((2, 4), (4,), marks=slow), pytest.param((33, 1), (1, 5), marks=slow)],
+    ids=str,
+)  # fmt: skip
+def test_vectors_and_empty_sides(a, b):
+    assert_accurate(products.matmul(normal(a), normal(b), bias=normal(())), implementation="hopper")
+
+
+def test_float32_is_rounded_to_tf32_and_not_cut():
+    a, b = np.random.default_rng(0).uniform(size=(2, 64, 64)).astype(np.float32)
+    error = np.asarray(pk.matmul(a, b, implementation="hopper")) / (a.astype("d") @ b.astype("d")) - 1
+    # Each factor errs by up to 2**-11. Cutting off would make the mean -7e-4.
+    assert np.abs(error).max() < 2**-11
+    assert abs(error.mean()) < 2e-5
+
+
+@pytest.mark.slow
+def test_nan_outside_a_group_stays_outside():
+    lhs, rhs, sizes = normal((200, 72)), normal((3, 72, 40)), np.array([70, 0, 101])
+
+    def run(lhs, rhs, cotangent):
+        out, pull_back = jax.vjp(lambda *xs: pk.ragged_dot(*xs, sizes, implementation="hopper"), lhs, rhs)
+        return out, *pull_back(cotangent)
+
+    def with_tail(value):
+        arguments = lhs.copy(), rhs.copy(), normal((200, 40))
+        arguments[0][171:] = arguments[1][1] = arguments[2][171:] = value
+        return [np.asarray(x, np.float32) for x in jax.jit(run)(*arguments)]
+
+    np.testing.assert_equal(with_tail(np.nan), with_tail(0))
+
+
+@pytest.mark.gpu
+def test_splits_repeat_bit_for_bit():
+    a, b = jnp.asarray(normal((48, 8192))), jnp.asarray(weights(8192, 512))
+    knobs = {"forward": {"splits": 16}}
+    multiply = jax.jit(functools.partial(pk.matmul, implementation="hopper", config=knobs))
+    assert len({np.asarray(multiply(a, b)).tobytes() for _ in range(300)}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [32768, 32769])
+def test_the_last_rows_of_a_result_past_two_to_the_31(columns):
+    a, b = normal((65600, 64)), weights(64, columns)
+    got = jax.jit(lambda a, b: pk.matmul(a, b, implementation="hopper")[-70:])(a, b)
+    np.testing.assert_allclose(np.float32(got), np.float32(a[-70:]) @ np.float32(b), rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_batch_longer_than_a_grid_axis():
+    product = products.matmul(normal((65537, 16, 16)), normal((65537, 16, 16), seed=1))
+    assert_accurate(product, implementation="hopper")
+
+
+@pytest.mark.gpu
+def test_float8_sums_a_long_contraction_as_well_as_xla():
+    lhs, rhs = float8(256, 256, 8192, (None, None), (None, None)).arguments
+    truth = np.asarray(lhs.dequantize(), "d") @ np.asarray(rhs.dequantize(), "d").T
+
+    def error(**options):
+        got = pk.dot_general(lhs, rhs, NT, preferred_element_type=jnp.float32, **options)
+        return np.linalg.norm(np.asarray(got) - truth) / np.linalg.norm(truth)
+
+    for precision in (None, "highest"):
+        ours = error(implementation="hopper", precision=precision, config={"forward": {"splits": 1}})
+        assert ours <= max(2 * error(implementation="xla", precision=precision), 3e-4 if precision else 2**-8)
