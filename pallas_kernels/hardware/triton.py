@@ -22,7 +22,8 @@ from pallas_kernels.hardware.chip import KNOWN_CHIPS, Chip
 type Ref = Any
 type Refs = dict[str, Ref]
 
-STAND_IN = KNOWN_CHIPS["A100"]
+STAND_IN = KNOWN_CHIPS["L4"]
+"""It reads FP8, and what fits its shared memory fits every later NVIDIA card."""
 DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
 SMALLEST_BLOCK = 16
 """Of each side of a product."""
@@ -127,13 +128,18 @@ class Index:
 type Position = Index | jax.Array | int
 
 
-def load(ref: Ref, *positions: Position, other: float = 0) -> jax.Array:
-    """A scalar, a column, a row or a whole block, with `other` wherever an index is not inside."""
-    if not any(isinstance(at, Index) for at in positions):
+def gather(ref: Ref, *positions: Position, other: float = 0) -> jax.Array:
+    """A scalar, a vector or a whole block, with `other` wherever an index is not inside."""
+    if not _indices(positions):
         return ref[positions]
-    view, mask, lone = _view(ref, positions)
-    found = plt.load(view, mask=mask, other=None if mask is None else jnp.full((), other, ref.dtype))
-    return found if lone is None else lone.spread(found)
+    view, mask = _view(ref, positions)
+    return plt.load(view, mask=mask, other=None if mask is None else jnp.full((), other, ref.dtype))
+
+
+def load(ref: Ref, *positions: Position, other: float = 0) -> jax.Array:
+    """As `gather`, with a vector made the row or column that broadcasts against the block."""
+    found = gather(ref, *positions, other=other)
+    return _indices(positions)[0].spread(found) if found.ndim == 1 else found
 
 
 def load_shared(ref: Ref, *positions: Position) -> jax.Array:
@@ -142,17 +148,21 @@ def load_shared(ref: Ref, *positions: Position) -> jax.Array:
 
 
 def store(ref: Ref, value: jax.Array, *positions: Position) -> None:
-    """`value` has the shape that `load` would give."""
-    if not any(isinstance(at, Index) for at in positions):
+    """`value` has the shape that `load` or `gather` would give."""
+    if not _indices(positions):
         ref[positions] = value.astype(ref.dtype)
         return
-    view, mask, _ = _view(ref, positions)
+    view, mask = _view(ref, positions)
     plt.store(view, value.astype(ref.dtype).reshape(view.shape), mask=mask)
 
 
-def _view(ref: Ref, positions: Sequence[Position]) -> tuple[Ref, jax.Array | None, Index | None]:
+def _indices(positions: Sequence[Position]) -> list[Index]:
+    return [at for at in positions if isinstance(at, Index)]
+
+
+def _view(ref: Ref, positions: Sequence[Position]) -> tuple[Ref, jax.Array | None]:
     """A single row or column is addressed as a vector, which Triton can lay out to suit its users."""
-    indices = [at for at in positions if isinstance(at, Index)]
+    indices = _indices(positions)
     is_matrix = len({index.axis for index in indices}) == 2
 
     def shaped(index: Index, vector: jax.Array) -> jax.Array:
@@ -161,7 +171,7 @@ def _view(ref: Ref, positions: Sequence[Position]) -> tuple[Ref, jax.Array | Non
     view = ref.at[tuple(shaped(at, at.values) if isinstance(at, Index) else at for at in positions)]
     masks = [shaped(index, index.inside) for index in indices if index.inside is not None]
     mask = jnp.broadcast_to(functools.reduce(operator.and_, masks), view.shape) if masks else None
-    return view, mask, None if is_matrix else indices[0]
+    return view, mask
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 
-@pytest.mark.parametrize("page", ["flax-and-sharding.md", "implementations.md"])
+@pytest.mark.parametrize("page", ["flax-and-sharding.md", "hardware.md", "implementations.md"])
 def test_the_pages_code_runs(page):
     if jax.device_count() != 8 and page == "flax-and-sharding.md":
         pytest.skip("its mesh needs 8 devices")

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.extend import core
 
-from pallas_kernels.attention import elementwise, scores
+from pallas_kernels.attention import elementwise, scores, visibility
+from pallas_kernels.attention.cache import CACHED, CachedAttention
+from pallas_kernels.attention.triton import cached
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
@@ -118,6 +120,8 @@ class Block:
 
     def load(self, name: str, *, partial: bool = True) -> Pieces:
         """Rows past a length are read as zeros, since a weight of zero would not stop a NaN."""
+        if isinstance(self.problem, CachedAttention) and name in CACHED:
+            return self._load_cached(self.problem, name, partial=partial)
         is_key = name in ("key", "value")
         rows, head = (self.key, self.kv_head) if is_key else (self.query, self.head)
         lengths = "key_lengths" if is_key else "query_lengths"
@@ -127,6 +131,18 @@ class Block:
         return tuple(
             self.multiply.operand(triton.load(ref, self.batch, rows.along(0), head, columns))
             for columns in _columns(ref.shape[-1])
+        )
+
+    def _load_cached(self, problem: CachedAttention, name: str, *, partial: bool) -> Pieces:
+        """Where no query looks, a cache and its page table may hold anything."""
+        keys = self.key.along(0)
+        if partial:
+            low, high = visibility.key_range(problem, self.read)
+            keys = keys.where(keys.values >= low).below(high)
+        place = (*cached.locate(problem, self.refs, self.batch, keys), self.kv_head)
+        return tuple(
+            self.multiply.operand(cached.load(problem, self.refs, name, *place, columns=columns))
+            for columns in _columns(self.refs[name].shape[-1])
         )
 
     def load_statistics(self) -> Arrays:

@@ -1,0 +1,146 @@
+"""Writes the table of options by implementation in docs/hardware.md, by asking the kernels.
+
+python -m scripts.options_table
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from benchmarks.generate import BLOCK
+from pallas_kernels.dispatch.choice import eligible
+from pallas_kernels.dispatch.interface import Problem
+from pallas_kernels.dispatch.recording import record
+from pallas_kernels.hardware.chip import named
+
+PAGE = Path(__file__).parents[1] / "docs/hardware.md"
+CHIPS = {"hopper": "H100", "triton": "L4", "tpu": "TPU v6e", "cudnn": "A100", "xla": "CPU"}
+
+type Example = Callable[[], list[Problem]]
+
+
+def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return array(*shape, dtype=jnp.int32)
+
+
+def example(function: Callable[..., Any], *, trains: bool = True, **arguments: Any) -> Example:
+    """The problems of one call, and of its gradients by every floating array among `arguments`."""
+
+    def step(arguments: dict[str, Any]) -> Any:
+        arrays = {name: x for name, x in arguments.items() if trains and isinstance(x, jax.Array)}
+        trained = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        if not trained:
+            return function(**arguments)
+        results, pull_back = jax.vjp(lambda trained: function(**arguments | trained), trained)
+        return results, pull_back(results)
+
+    return lambda: [choice.problem for choice in record(step, arguments)]
+
+
+def attention(dim: int = 64, value_dim: int = 0, dtype: Any = jnp.bfloat16, **options: Any) -> Example:
+    query, key = (array(2, 256, heads, dim, dtype=dtype) for heads in (4, 2))
+    value = array(2, 256, 2, value_dim or dim, dtype=dtype)
+    return example(pk.flash_attention, query=query, key=key, value=value, **options)
+
+
+def decoding(pages: Any) -> Example:
+    return example(
+        pk.paged_attention,
+        trains=False,
+        query=array(2, 1, 4, 64),
+        key_pages=pages,
+        value_pages=pages,
+        page_table=ints(2, 8),
+        key_value_seq_lengths=ints(2),
+    )
+
+
+def quantized(dtype: Any, block: tuple[int | None, ...], *shape: int) -> pk.Quantized:
+    return jax.eval_shape(lambda x: pk.quantize(x, dtype, block), array(*shape))
+
+
+def matmul(dtype: Any = jnp.bfloat16, **options: Any) -> Example:
+    factors = dict.fromkeys("ab", array(256, 256, dtype=dtype))
+    return example(pk.matmul, **factors | options)
+
+
+def by_distance(score: jax.Array, batch: jax.Array, head: jax.Array, *positions: jax.Array) -> jax.Array:
+    return score + jnp.arange(256.0)[abs(positions[0] - positions[1])]
+
+
+def examples() -> dict[str, dict[str, Example]]:
+    square = array(256, 256)
+    return {
+        "Attention": {
+            "bfloat16, causal, grouped heads": attention(is_causal=True),
+            "float16": attention(dtype=jnp.float16),
+            "float32": attention(dtype=jnp.float32),
+            'float32 at `"highest"`': attention(dtype=jnp.float32, precision="highest"),
+            "Head dim 256": attention(256),
+            "Head dim 512": attention(512),
+            "Keys of 192, values of 128": attention(192, 128),
+            "Causal window": attention(local_window_size=(63, 0)),
+            "Window on both sides": attention(local_window_size=(63, 63)),
+            "Lengths": attention(query_seq_lengths=ints(2), key_value_seq_lengths=ints(2)),
+            "`query_offset`": attention(is_causal=True, query_offset=ints(2)),
+            "`segment_ids`": attention(segment_ids=ints(2, 256)),
+            "`mask`": attention(mask=array(256, 256, dtype=bool)),
+            "`bias`": attention(bias=square),
+            "`logits_soft_cap`": attention(logits_soft_cap=30.0),
+            "`sinks`": attention(sinks=array(4)),
+            "Traced `scale`": attention(scale=array(dtype=jnp.float32)),
+            "Dropout": attention(dropout_rate=0.1, dropout_rng=array(2, dtype=jnp.uint32)),
+            "`score_mod`": attention(score_mod=lambda score, b, h, query, key: jnp.where(query > key, score, 0)),
+            "`score_mod` with a table": attention(score_mod=by_distance),
+            "`mask_mod`": attention(mask_mod=lambda b, h, query, key: query // 16 >= key // 16),
+            "`return_residual`": attention(return_residual=True),
+            "`reproducible`": attention(reproducible=True),
+            "Paged cache": decoding(array(16, 64, 2, 64)),
+            "int8 cache": decoding(quantized(jnp.int8, (1, 1, 1, None), 16, 64, 2, 64)),
+            "int4 cache": decoding(quantized(jnp.int4, (1, 1, 1, None), 16, 64, 2, 64)),
+        },
+        "Products": {
+            "bfloat16": matmul(),
+            "float16": matmul(jnp.float16),
+            "float32": matmul(jnp.float32),
+            'float32 at `"highest"`': matmul(jnp.float32, precision="highest"),
+            "Bias, activation, residual": matmul(bias=array(256), activation=jax.nn.gelu, residual=square),
+            "`gated_matmul`": example(pk.gated_matmul, x=square, w_gate=square, w_up=square),
+            "`ragged_dot`": example(pk.ragged_dot, lhs=square, rhs=array(4, 256, 256), group_sizes=ints(4)),
+            "int8 weights": matmul(b=quantized(jnp.int8, (None, 1), 256, 256)),
+            "FP8 weights in blocks": matmul(b=quantized(jnp.float8_e4m3fn, (128, 128), 256, 256)),
+            "int4 weights": matmul(b=quantized(jnp.int4, (128, 1), 256, 256)),
+        },
+    }
+
+
+def cell(problems: list[Problem], implementation: str) -> str:
+    chip = named(CHIPS[implementation])
+    refused = {problem.pass_name for problem in problems if not eligible(problem, chip, implementation)}
+    return "no" if "forward" in refused else "forward" if refused else "yes"
+
+
+def table(title: str, rows: dict[str, Example]) -> str:
+    lines = [[title, *(f'`"{name}"` on {chip}' for name, chip in CHIPS.items())], ["---"] * (1 + len(CHIPS))]
+    for option, make in rows.items():
+        problems = make()
+        lines.append([option, *(cell(problems, implementation) for implementation in CHIPS)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def page() -> str:
+    """What the page should hold."""
+    tables = "\n".join(table(*section) for section in examples().items())
+    return BLOCK.sub(lambda match: match[1] + tables + match[3], PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
