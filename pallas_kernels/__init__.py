@@ -1,6 +1,7 @@
 """Self-tuning matmul and flash attention kernels for JAX, written in Pallas."""
 
 from pallas_kernels.attention.api import flash_attention
+from pallas_kernels.attention.paged import paged_attention
 from pallas_kernels.attention.ring.api import ring_attention, zigzag
 from pallas_kernels.dispatch.checkpoint import checkpoint_policy
 from pallas_kernels.dispatch.explain import explain
@@ -24,6 +25,7 @@ __all__ = [
     "flash_attention",
     "gated_matmul",
     "matmul",
+    "paged_attention",
     "preflight",
     "preflight_gemm",
     "quantize",

@@ -9,15 +9,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_kernels.attention import arguments, gradients
+from pallas_kernels.attention.cache_arguments import CachedCall
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.choice import check_implementation
 from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.matmul.quantized import Quantized
 
 
 def flash_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -49,7 +51,7 @@ def flash_attention(
     Args:
         query: [batch, queries, heads, dim]. There may be any number of batch axes, or none.
         key: [batch, keys, kv heads, dim]. Head n reads kv head n // (heads // kv heads).
-        value: [batch, keys, kv heads, value dim].
+        value: [batch, keys, kv heads, value dim]. It and `key` may each be a `Quantized` cache.
         bias: Added to the scores. Broadcasts to [batch, heads, queries, keys].
         mask: True where a query sees a key. Broadcasts like `bias`.
         scale: Multiplies the dot products; 1 / sqrt(dim) by default. May be traced.
@@ -79,7 +81,8 @@ def flash_attention(
         and each row's log-sum-exp: [batch, queries, heads], float32 or wider, and differentiable.
     """
     check_implementation(implementation)
-    call = arguments.Call(query, key, value)
+    is_quantized = isinstance(key, Quantized) or isinstance(value, Quantized)
+    call = (CachedCall if is_quantized else arguments.Call)(query, key, value)
     call.set_arithmetic(precision, reproducible)
     call.set_scale(scale)
     call.set_soft_cap(logits_soft_cap)
@@ -92,6 +95,11 @@ def flash_attention(
     call.set_reach(is_causal, local_window_size, mask_mod)
     call.set_sinks(sinks)
     call.set_dropout(dropout_rate, dropout_rng)
+    return complete(call, return_residual, implementation, config)
+
+
+def complete(call: arguments.Call, return_residual: bool, implementation: str | None, config: Any) -> Any:
+    """Computes a call whose options are set, and gives its results the user's shapes."""
     call.options["keeps_statistics"] = arguments.flag("return_residual", return_residual)
     problem, inputs = call.finish()
 

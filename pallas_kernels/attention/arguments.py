@@ -16,6 +16,8 @@ from pallas_kernels.attention import tracing
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
 
+type Shaped = jax.Array | jax.ShapeDtypeStruct
+
 _MAX_POSITION = 1 << 28  # Kernels add positions, offsets and windows in int32.
 
 
@@ -31,21 +33,24 @@ class Call:
 
     def __init__(self, query: Any, key: Any, value: Any) -> None:
         main = {"query": query, "key": key, "value": value}
-        main = {name: _array(name, x, jnp.floating) for name, x in main.items()}
-        self.row_shape, self.dtype = main["query"].shape[:-1], main["query"].dtype
+        main = {name: array(name, x, jnp.floating) for name, x in main.items()}
+        self.set_sizes(**main)
+        self.inputs = {name: self.main_operand(x) for name, x in main.items()}
+
+    def set_sizes(self, query: Shaped, key: Shaped, value: Shaped) -> None:
+        self.row_shape, self.dtype = query.shape[:-1], query.dtype
         """The shape of the user's log-sum-exp, and the dtype of their output."""
-        self.batch_shape = _check_main_operands(**main)
+        self.batch_shape = _check_main_operands(query, key, value)
         self.batch = math.prod(self.batch_shape)
-        self.inputs = {name: self._main_operand(x) for name, x in main.items()}
-        _, self.queries, self.heads, self.dim = self.inputs["query"].shape
-        self.keys = self.inputs["key"].shape[1]
+        self.queries, self.heads, self.dim = (1, *query.shape)[-3:]
+        self.keys = (1, *key.shape)[-3]
         self.score_dtype = np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
         self.options: dict[str, Any] = {}
 
     def finish(self) -> tuple[AttentionProblem, Arrays]:
         return AttentionProblem(operands=describe_operands(self.inputs), **self.options), self.inputs
 
-    def _main_operand(self, x: jax.Array) -> jax.Array:
+    def main_operand(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.bfloat16) if x.dtype.itemsize == 1 else x  # Exact for every 8-bit float.
         return x.reshape(self.batch, *(1, *x.shape)[-3:])
 
@@ -71,7 +76,7 @@ class Call:
 
     def set_bias(self, bias: Any) -> None:
         if bias is not None:
-            bias = _array("bias", bias, jnp.number, "Pass a bool array as mask.")
+            bias = array("bias", bias, jnp.number, "Pass a bool array as mask.")
             is_usable = jnp.issubdtype(bias.dtype, jnp.floating) and bias.dtype.itemsize > 1
             self.inputs["bias"] = self._per_score(
                 "bias", bias if is_usable else bias.astype(self.score_dtype)
@@ -80,7 +85,7 @@ class Call:
     def set_mask(self, mask: Any) -> None:
         if mask is not None:
             advice = "For a mask of 0 and 1 pass `mask != 0`; pass an additive one as bias."
-            self.inputs["mask"] = self._per_score("mask", _array("mask", mask, jnp.bool_, advice))
+            self.inputs["mask"] = self._per_score("mask", array("mask", mask, jnp.bool_, advice))
 
     def _per_score(self, name: str, x: jax.Array) -> jax.Array:
         full = (*self.batch_shape, self.heads, self.queries, self.keys)
@@ -96,7 +101,7 @@ class Call:
 
     def _per_batch(self, name: str, x: Any, *trailing: int) -> jax.Array:
         """Integers of shape [batch, *trailing]."""
-        x, full = _array(name, x, jnp.integer), (*self.batch_shape, *trailing)
+        x, full = array(name, x, jnp.integer), (*self.batch_shape, *trailing)
         if not _broadcasts(x.shape, full) or x.shape[x.ndim - len(trailing) :] != trailing:
             axes = "[batch, length]" if trailing else "[batch]"
             raise ValueError(f"{name} must have shape {axes} = {full}, but has shape {x.shape}.")
@@ -162,7 +167,7 @@ class Call:
 
     def set_sinks(self, sinks: Any) -> None:
         if sinks is not None:
-            sinks = _array("sinks", sinks, jnp.number)
+            sinks = array("sinks", sinks, jnp.number)
             if sinks.shape != (self.heads,):
                 raise ValueError(
                     f"sinks must have shape [heads] = ({self.heads},), but has shape {sinks.shape}."
@@ -219,12 +224,12 @@ def _number(name: str, value: Any) -> float:
     return number
 
 
-def _array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
+def array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
     try:
-        array = jnp.asarray(value)
+        x = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, but got {value!r}.") from error
-    if not jnp.issubdtype(array.dtype, kind) or jnp.iscomplexobj(array):
+    if not jnp.issubdtype(x.dtype, kind) or jnp.iscomplexobj(x):
         wanted = {
             jnp.floating: "floats",
             jnp.number: "real numbers",
@@ -232,8 +237,8 @@ def _array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
             jnp.bool_: "bools",
         }
         advice = advice or "Convert it with astype."
-        raise ValueError(f"{name} must hold {wanted[kind]}, but has dtype {array.dtype}. {advice}")
-    return array
+        raise ValueError(f"{name} must hold {wanted[kind]}, but has dtype {x.dtype}. {advice}")
+    return x
 
 
 def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
@@ -246,7 +251,7 @@ def _clip(x: jax.Array, low: int, high: int) -> jax.Array:
     return jnp.clip(x, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
 
 
-def _check_main_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ...]:
+def _check_main_operands(query: Shaped, key: Shaped, value: Shaped) -> tuple[int, ...]:
     """Returns the batch axes, of which there is at least one."""
     shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
     if min(query.ndim, key.ndim, value.ndim) < 2:
@@ -254,7 +259,7 @@ def _check_main_operands(query: jax.Array, key: jax.Array, value: jax.Array) -> 
     if not query.dtype == key.dtype == value.dtype:
         raise ValueError(
             f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}."
-            " Convert them with astype."
+            " Convert them with astype, or give quantized keys and values their scale with pk.Quantized."
         )
     of_query, of_key, of_value = ((1,) * (4 - x.ndim) + x.shape for x in (query, key, value))
     if not of_query[:-3] == of_key[:-3] == of_value[:-3]:

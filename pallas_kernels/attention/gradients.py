@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from pallas_kernels.attention import cache
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.xla import differentiable
 from pallas_kernels.dispatch import sharding
@@ -30,7 +31,9 @@ class _Residuals:
 
 def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None, config: Any) -> Results:
     inputs = sharding.align(problem, inputs)
-    if implementation == PLAIN_JAX:
+    if isinstance(problem, cache.CachedAttention):
+        out, log_sum_exp = _attend_to_cache(problem, implementation, config, inputs)
+    elif implementation == PLAIN_JAX:
         out, log_sum_exp = _results(problem, differentiable.attend(problem, inputs, config))
     else:
         run = functools.partial(launch, implementation=implementation, config=config)
@@ -46,6 +49,28 @@ def _results(problem: AttentionProblem, outputs: Arrays) -> Results:
     if not problem.keeps_statistics:
         return outputs["out"], None
     return outputs["out"], outputs["log_sum"] + outputs.get("row_max", 0.0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _attend_to_cache(
+    problem: AttentionProblem, implementation: str | None, config: Any, inputs: Arrays
+) -> Results:
+    return _results(problem, launch(problem, inputs, implementation=implementation, config=config))
+
+
+@functools.partial(_attend_to_cache.defjvp, symbolic_zeros=True)
+def _differentiate_copy(
+    problem: AttentionProblem, implementation: str | None, config: Any, primals: Any, tangents: Any
+) -> tuple[Results, Results]:
+    """A cache has no backward pass of its own. A contiguous copy of it takes the usual ones."""
+    moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
+
+    def on_copy(varied: Arrays) -> Results:
+        return attend(
+            cache.plain(problem), cache.unpack(problem, primals[0] | varied), implementation, config
+        )
+
+    return jax.jvp(on_copy, ({name: primals[0][name] for name in moving},), (moving,))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

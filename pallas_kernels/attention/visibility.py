@@ -7,6 +7,7 @@ side stream past. Such a block is *empty*, *partial* or *full*, and only partial
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -71,6 +72,21 @@ def is_static(problem: AttentionProblem) -> bool:
     """Whether the empty and full blocks are known while tracing."""
     traced = ("query_lengths", "key_lengths", "query_offset")
     return not is_irregular(problem) and not any(map(problem.has, traced))
+
+
+def key_range(problem: AttentionProblem, read: Callable[[str], Any]) -> tuple[jax.Array, jax.Array]:
+    """No query of a sequence sees a key outside [low, high). `read` gives its lengths and its offset."""
+
+    def traced(name: str, default: int) -> Any:
+        return read(name) if problem.has(name) else jnp.int32(default)
+
+    offset, queries = problem.offset + traced("query_offset", 0), traced("query_lengths", problem.queries)
+    low, high = jnp.int32(0), jnp.where(queries > 0, traced("key_lengths", problem.keys), 0)
+    if problem.before is not None:
+        low = jnp.maximum(offset - min(problem.before, _FAR), 0)
+    if problem.after is not None:
+        high = jnp.minimum(offset + queries + min(problem.after, _FAR), high)
+    return low, high
 
 
 def span(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> Span:

@@ -10,12 +10,18 @@ from pallas_kernels.dispatch.interface import Kernel
 
 KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (
+        "pallas_kernels.attention.hopper.kernel:DECODE",
         "pallas_kernels.attention.hopper.kernel:FORWARD",
         "pallas_kernels.attention.hopper.kernel:BACKWARD",
         "pallas_kernels.attention.triton.kernel:KERNEL",
         "pallas_kernels.attention.tpu.kernel:KERNEL",
         "pallas_kernels.attention.cudnn:KERNEL",
         "pallas_kernels.attention.xla.kernel:KERNEL",
+    ),
+    "cached_attention": (
+        "pallas_kernels.attention.hopper.kernel:DECODE",
+        "pallas_kernels.attention.hopper.kernel:FORWARD",
+        "pallas_kernels.attention.xla.cached:KERNEL",
     ),
     "matmul": (
         "pallas_kernels.matmul.hopper.kernel:KERNEL",

@@ -232,7 +232,7 @@ class Attention(Call):
             "implementation": implementation,
         }
         if self.page_size:
-            return pk.paged_attention(*main, inputs["page_table"], inputs["lengths"], **options)  # type: ignore[attr-defined]
+            return pk.paged_attention(*main, inputs["page_table"], inputs["lengths"], **options)
         if self.looks_back and self.queries < self.keys:
             options["query_offset"] = (self.keys if lengths is None else lengths) - self.queries
         if self.alibi:

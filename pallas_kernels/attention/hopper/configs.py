@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
-from pallas_kernels.attention import visibility
+from pallas_kernels.attention import cache, visibility
 from pallas_kernels.attention.coverage import WORD
-from pallas_kernels.attention.hopper import backward, forward, sides, sweep
+from pallas_kernels.attention.hopper import backward, forward, sequences, sides, sweep
 from pallas_kernels.attention.hopper.backward import BackwardConfig
 from pallas_kernels.attention.hopper.forward import ForwardConfig
 from pallas_kernels.attention.hopper.sweep import TILE, Sweep
@@ -26,6 +26,7 @@ _MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128}
 _OPTION_REGISTERS = 16  # that options may take on top before ptxas spills
 _SPILL_PENALTY = 1.5
 _PARTIAL_PENALTY = 0.15
+_PIECE_PENALTY = 0.01  # for each piece of a page that a block is copied in
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,6 +47,8 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
         time = _makespan(steps + between_tiles, heads, chip) * _forward_step(problem, config)
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
             time *= _SPILL_PENALTY
+        if size := cache.page_size(problem):
+            time *= 1 + _PIECE_PENALTY * (block_k // sequences.piece_rows(size, block_k))
         streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
         for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))

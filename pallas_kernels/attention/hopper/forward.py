@@ -66,8 +66,12 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
     for query_stages, out_columns in ((2, problem.value_dim), (1, problem.value_dim), (1, 128), (1, 64)):
         scratch = Scratch(
             queries=ring(query_stages, config.block_q, problem.dim),
-            keys=ring(config.stages, config.block_k, problem.dim),
-            values=ring(config.stages, config.block_k, problem.value_dim),
+            keys=sequences.allocate_ring(
+                problem, "key", config.stages, config.block_k, consumers=config.consumers
+            ),
+            values=sequences.allocate_ring(
+                problem, "value", config.stages, config.block_k, consumers=config.consumers
+            ),
             bias=sides.allocate_bias(problem, config.blocking, config.stages, config.consumers),
             out=tiles.allocate(config.consumers, WARPGROUP_ROWS, out_columns, problem.dtype),
             mailbox=schedule.allocate_mailbox(config.consumers),
@@ -88,7 +92,10 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
         by_cost=schedule.costs_differ(plan),
     )
     rows = {"query": config.block_q, "key": config.block_k, "value": config.block_k}
-    arrays = sequences.prepare(inputs, rows, cleaned=("value",))
+    if problem.has("page_table"):
+        arrays = sequences.prepare_pages(problem, inputs, config.block_k)
+    else:
+        arrays = sequences.prepare(inputs, rows, cleaned=("value",))
     arrays |= sides.prepare(problem, inputs, config.blocking) | order.tables(plan)
     padded = {
         name: jax.ShapeDtypeStruct((*spec.shape[:2], sizes["tile"] * config.block_q), spec.dtype)

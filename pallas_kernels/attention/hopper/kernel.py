@@ -5,16 +5,23 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 
+from pallas_kernels.attention import cache
 from pallas_kernels.attention.coverage import without_lookups
 from pallas_kernels.attention.hopper import configs
 from pallas_kernels.attention.hopper.backward import BackwardConfig, backward
+from pallas_kernels.attention.hopper.decode import configs as decode_configs
+from pallas_kernels.attention.hopper.decode.stream import DecodeConfig, decode
 from pallas_kernels.attention.hopper.forward import ForwardConfig, forward
+from pallas_kernels.attention.hopper.sequences import SWIZZLE_ROWS
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import widening
 from pallas_kernels.hardware.hopper.launch import STAND_IN
 
 WIDEST_HEAD = 256
+_MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, in int32
 
 
 class _HopperKernel[C](Kernel[AttentionProblem, C]):
@@ -43,11 +50,35 @@ class _Forward(_HopperKernel[ForwardConfig]):
     pass_name = "forward"
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[ForwardConfig]:
-        return configs.forward_configs(problem, chip)
+        return configs.forward_configs(_as_read(problem, formats=()), chip)
 
     def run(self, problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = without_lookups(problem, inputs)
+        problem, inputs = without_lookups(*_unpacked_if_needed(problem, inputs, formats=()))
         return forward(problem, config, chip, inputs)
+
+
+class _Decode(_HopperKernel[DecodeConfig]):
+    pass_name = "forward"
+
+    def standing(self, problem: AttentionProblem, chip: Chip) -> Standing | None:
+        if super().standing(problem, chip) is None or problem.queries > decode_configs.MOST_QUERIES:
+            return None
+        return Standing.SPECIALIST if decode_configs.beats_forward(problem) else Standing.PORTABLE
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        indexed = [problem.inputs["query"], problem.outputs["out"], *problem.side_operands.values()]
+        if max(spec.size for spec in indexed) > _MOST_INDEXED:
+            return f"it decodes with queries, biases and masks of at most {_MOST_INDEXED} elements"
+        return super().refusal(problem, chip)
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[DecodeConfig]:
+        return decode_configs.ranked(_as_read(problem, widening.FORMATS), chip)
+
+    def run(self, problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
+        if obstacle := _obstacle_to_reading(problem, widening.FORMATS):
+            warn_once(f"'hopper' decodes from a copy of the whole cache, which is slow: {obstacle}.")
+        problem, inputs = without_lookups(*_unpacked_if_needed(problem, inputs, widening.FORMATS))
+        return decode(problem, config, chip, inputs)
 
 
 class _Backward(_HopperKernel[BackwardConfig]):
@@ -61,4 +92,27 @@ class _Backward(_HopperKernel[BackwardConfig]):
         return backward(problem, config, chip, inputs)
 
 
-FORWARD, BACKWARD = _Forward(), _Backward()
+def _obstacle_to_reading(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> str | None:
+    """Why a kernel that widens these quantized `formats` cannot read a cache where it lies."""
+    if (size := cache.page_size(problem)) % SWIZZLE_ROWS:
+        return f"the page size {size} is not a multiple of {SWIZZLE_ROWS}"
+    for name in cache.CACHED:
+        if problem.has(f"{name}_scale") and problem.inputs[name].dtype not in formats:
+            return f"the {name}s are quantized to {problem.inputs[name].dtype}, not to FP8 or int8"
+        if problem.has(f"{name}_scale") and problem.inputs[f"{name}_scale"].shape[-1] > 1:
+            return f"the {name}s' scale varies along the head dim"
+    return None
+
+
+def _as_read(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> AttentionProblem:
+    return cache.plain(problem) if _obstacle_to_reading(problem, formats) else problem
+
+
+def _unpacked_if_needed(
+    problem: AttentionProblem, inputs: Arrays, formats: tuple[jnp.dtype, ...]
+) -> tuple[AttentionProblem, Arrays]:
+    readable = _as_read(problem, formats)
+    return readable, inputs if readable is problem else cache.unpack(problem, inputs)
+
+
+FORWARD, BACKWARD, DECODE = _Forward(), _Backward(), _Decode()

@@ -16,11 +16,14 @@ type Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def forward(problem: AttentionProblem, config: Config, inputs: Arrays) -> dict[str, jax.Array]:
-    tiling = Tiling(problem, config, inputs)
+    return attend_rows(Tiling(problem, config, inputs))
+
+
+def attend_rows(tiling: Tiling) -> dict[str, jax.Array]:
     is_live = tiling.live_blocks()
     rows = (lax.iota(jnp.int32, tiling.rows), jnp.argsort(~is_live, dtype=jnp.int32), is_live.sum(-1))
-    results = tiling.join(lax.map(functools.partial(_attend_row, tiling, tiling.cut(inputs)), rows))
-    return {name: results[name] for name in problem.outputs}
+    results = tiling.join(lax.map(functools.partial(_attend_row, tiling, tiling.cut(tiling.inputs)), rows))
+    return {name: results[name] for name in tiling.problem.outputs}
 
 
 def _attend_row(tiling: Tiling, cut: Arrays, visits: tuple[jax.Array, ...]) -> dict[str, jax.Array]:

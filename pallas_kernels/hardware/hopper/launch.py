@@ -44,12 +44,18 @@ def launch(
     cluster: int | None = None,
     approximates: bool = True,
     sums: Specs | None = None,
+    scatters: bool = False,
+    reduction_bytes: int = 0,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, scratch)` on `blocks` blocks, or on that many clusters of `cluster` blocks.
 
     `refs` holds the inputs, the outputs and the `sums` by name. Sums start at zero, any block may add to them
     atomically, and they are returned with the outputs. `scratch` is any pytree of shared memory and barriers.
+    A kernel that `scatters` may write its outputs with `indexed.scatter`.
+    A kernel with one consumer may reduce across its warps, through `reduction_bytes` more of shared memory.
     """
+    if scatters and chip.interpreted:  # There a scatter rewrites all of its target, which would be a race.
+        outputs, sums = {}, {**outputs, **(sums or {})}
     # The interpreter has no atomics, so there each block adds to a copy of its own.
     copies = (blocks,) if chip.interpreted else ()
     totals = {key: jax.new_ref(jnp.zeros((*copies, *x.shape), x.dtype)) for key, x in (sums or {}).items()}
@@ -77,7 +83,7 @@ def launch(
             # Layouts and synchronisation are all explicit here, which also compiles faster.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=reduction_bytes,
         ),
     )(*inputs.values())
     summed = {key: jax.freeze(ref).sum(0) if copies else jax.freeze(ref) for key, ref in totals.items()}

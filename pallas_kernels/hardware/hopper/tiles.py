@@ -7,6 +7,7 @@ the edge of an array, and drops writes there.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -16,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.hardware.hopper import interpreter, layouts
 from pallas_kernels.hardware.hopper.launch import Index, Ref
@@ -132,7 +134,7 @@ class Tile:
         width = chunk_width(self.dtype)
         if padding := -value.shape[1] % width:
             value = jnp.concatenate([value, layouts.full((value.shape[0], padding), 0, value.dtype)], axis=1)
-        chunks = self._chunks(value.shape[1])
+        chunks = self.chunks(value.shape[1])
         if interpreter.is_active():
             chunks[...] = value.reshape(self.rows, -1, width).transpose(1, 0, 2)
             return
@@ -143,9 +145,47 @@ class Tile:
 
         store(chunks, value)
 
+    def write_transposed(self, value: jax.Array) -> None:
+        """Like `write(value.T)`, for 16-bit registers with as many rows as whole chunks have columns."""
+        chunks = self.chunks(value.shape[0])
+        if interpreter.is_active():
+            chunks[...] = value.reshape(-1, chunk_width(self.dtype), self.rows).transpose(0, 2, 1)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.MATRIX))
+        def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
+            transposed = mgpu.memref_transpose(mgpu.memref_unsqueeze(ref, 0), (1, 0, 3, 2))
+            registers.store_tiled(transposed, swizzle=CHUNK_BYTES)
+
+        store(chunks, value)
+
+    def keep_rows(self, first: jax.Array, stop: jax.Array) -> None:
+        """Zeroes the rows outside [first, stop). Call `plgpu.commit_smem` before anything reads them."""
+        chunks = self.chunks(self.columns)
+        if interpreter.is_active():
+            row = jax.lax.broadcasted_iota(jnp.int32, chunks.shape, 1)
+            chunks[...] = jnp.where((first <= row) & (row < stop), chunks[...], jnp.zeros((), self.dtype))
+            return
+
+        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.SCALAR, layouts.SCALAR))
+        def clear(_: Any, ref: Any, low: mgpu.FragmentedArray, high: mgpu.FragmentedArray) -> None:
+            # The swizzle stays within a row. Eight threads take one, and the warpgroup sixteen at a time.
+            thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True) & 127
+            start = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
+            address = (thread * 16 + mgpu.FragmentedArray.splat(start, (), is_signed=True)).registers.item()
+            for chunk, band in itertools.product(range(chunks.shape[0]), range(0, self.rows, 16)):
+                row, offset = (thread >> 3) + band, (chunk * self.buffer.shape[2] + band) * CHUNK_BYTES
+                mgpu.utils.inline_ptx(
+                    f"st.shared.v4.b32 [$0 + {offset}], {{0, 0, 0, 0}};",
+                    address,
+                    predicate=((row < low) | (row >= high)).registers.item(),
+                )
+
+        clear(chunks, first, stop)
+
     def read(self) -> jax.Array:
         """Loads whole chunks into registers."""
-        chunks = self._chunks(self.columns)
+        chunks = self.chunks(self.columns)
         if interpreter.is_active():
             stored = chunks[...].transpose(1, 0, 2).reshape(self.rows, -1)
             first = self.first_column % chunk_width(self.dtype)
@@ -180,7 +220,7 @@ class Tile:
     def _first_chunk(self) -> Index:
         return self.first_column >> (chunk_width(self.dtype).bit_length() - 1)
 
-    def _chunks(self, columns: int) -> Ref:
+    def chunks(self, columns: int) -> Ref:
         chunks = pl.ds(self._first_chunk(), chunk_count(columns, self.dtype))
         return self.buffer.at[self.slot, chunks, pl.ds(self.first_row, self.rows)]
 

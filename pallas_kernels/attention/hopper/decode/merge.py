@@ -1,0 +1,109 @@
+"""The segments' partial softmaxes, and the second kernel that merges them in a fixed order.
+
+Segment (sequence b, share s) has slot b + s. Both numbers only grow along the work, so no two have the same.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention import scores
+from pallas_kernels.attention.hopper.decode import packing
+from pallas_kernels.attention.hopper.decode.packing import NARROWEST, Pack, Softmax, divide
+from pallas_kernels.attention.hopper.decode.shares import Segment
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays, Specs
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import indexed, layouts
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch
+
+_MOST_AT_ONCE = 9
+
+
+def partial_specs(problem: AttentionProblem, splits: int) -> Specs:
+    rows = (problem.batch + splits - 1) * problem.queries * problem.heads
+    return {
+        "tops": jax.ShapeDtypeStruct((rows,), jnp.float32),
+        "totals": jax.ShapeDtypeStruct((rows,), jnp.float32),
+        "outs": jax.ShapeDtypeStruct((rows * problem.value_dim,), jnp.float32),
+        "shares": jax.ShapeDtypeStruct((problem.batch * 2,), jnp.int32),
+    }
+
+
+def store_partial(pack: Pack, segment: Segment, share: jax.Array, softmax: Softmax, dims: jax.Array) -> None:
+    rows = _rows_in_slot(pack, share)
+    pack.store_vector("tops", rows, softmax.top)
+    pack.store_vector("totals", rows, softmax.total)
+    pack.store_matrix("outs", rows, dims, softmax.out)
+
+    @pl.when((share == segment.first_share) & (pack.number == 0))
+    def _() -> None:
+        pack.refs["shares"][2 * segment.batch] = segment.first_share
+        pack.refs["shares"][2 * segment.batch + 1] = segment.last_share
+
+
+def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) -> Arrays:
+    """`arrays` holds the partial results and any sinks. A block takes 64 value dims of eight rows."""
+    packs, bands = packing.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, WARPGROUP_ROWS)
+    # The time goes on waiting for L2, so all the segments that a sequence is likely to have load together.
+    at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, _MOST_AT_ONCE)
+
+    def body(refs: dict[str, Ref], _: Any) -> None:
+        rest, band = divide(lax.axis_index("block"), bands)
+        pack = Pack(problem, refs, NARROWEST, *divide(rest, packs))
+        dims = band * WARPGROUP_ROWS + layouts.iota((WARPGROUP_ROWS, NARROWEST), 0)
+        first, last = (refs["shares"][2 * pack.batch + i] for i in range(2))
+
+        def absorb(turn: jax.Array, merged: Softmax) -> Softmax:
+            parts = [_load_partial(pack, first + turn * at_once + i, last, dims) for i in range(at_once)]
+            return _combine(problem, [merged, *parts])
+
+        nothing = Softmax(
+            packing.per_column(NARROWEST, -jnp.inf),
+            packing.per_column(NARROWEST, 0),
+            layouts.full(dims.shape, 0),
+        )
+        turns = divide(last - first, at_once)[0] + 1
+        pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims)
+
+    blocks, outputs = problem.batch * packs * bands, packing.flat_specs(problem.outputs)
+    return launch(
+        body,
+        arrays,
+        outputs,
+        (),
+        name="attention_merge",
+        chip=chip,
+        blocks=blocks,
+        warpgroups=1,
+        scatters=True,
+    )
+
+
+def _rows_in_slot(pack: Pack, share: jax.Array) -> jax.Array:
+    key_head = (pack.batch + share) * pack.problem.kv_heads + pack.key_head
+    return key_head * packing.rows_per_key_head(pack.problem) + pack.rows
+
+
+def _load_partial(pack: Pack, share: jax.Array, last: jax.Array, dims: jax.Array) -> Softmax:
+    """Past the last share it is that one again, with no weight."""
+    rows = _rows_in_slot(pack, jnp.minimum(share, last))
+    top, total = (indexed.gather(pack.refs[name], rows, layouts.PER_COLUMN) for name in ("tops", "totals"))
+    positions = layouts.spread(rows * pack.problem.value_dim, dims.shape, 1) + dims
+    out = indexed.gather(pack.refs["outs"], positions, layouts.MATRIX)
+    return Softmax(jnp.where(share <= last, top, -jnp.inf), total, out)
+
+
+def _combine(problem: AttentionProblem, parts: list[Softmax]) -> Softmax:
+    top = functools.reduce(jnp.maximum, (part.top for part in parts))
+    shrinks = [scores.exponential(problem, part.top, scores.finite(top)) for part in parts]
+    totals = [part.total * shrink for part, shrink in zip(parts, shrinks, strict=True)]
+    outs = [
+        part.out * layouts.spread(shrink, part.out.shape, 1)
+        for part, shrink in zip(parts, shrinks, strict=True)
+    ]
+    return Softmax(top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, outs))

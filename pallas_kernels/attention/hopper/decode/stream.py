@@ -1,0 +1,239 @@
+"""The decode kernel: a block streams one share of one key head's cache past one pack of queries.
+
+One warp keeps the rings full, and one warpgroup does a step's products and softmax in turn: with so few
+queries that takes less time than the keys need to arrive. Neighbouring blocks take the same share of
+neighbouring heads, so together they read whole runs of memory.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import scores
+from pallas_kernels.attention.cache import CACHED
+from pallas_kernels.attention.hopper import sequences
+from pallas_kernels.attention.hopper.decode import merge, packing, shares
+from pallas_kernels.attention.hopper.decode.packing import Pack, PackBlock, Softmax
+from pallas_kernels.attention.hopper.decode.products import Products
+from pallas_kernels.attention.hopper.decode.shares import Segment, Share
+from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.hopper import layouts, tiles
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.ring import Ring
+from pallas_kernels.hardware.hopper.tiles import Tile
+
+_REDUCTION_BYTES_PER_COLUMN = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeConfig:
+    pack: int
+    """How many queries and heads of a group go past the keys together."""
+    block_k: int
+    stages: int
+    splits: int
+    """The equal shares that the whole batch's keys are cut into. With 0, each sequence stays whole."""
+
+
+class Scratch(NamedTuple):
+    keys: Ring
+    values: Ring
+    queries: Ref
+    weights: Ref
+
+
+def allocate(problem: AttentionProblem, config: DecodeConfig) -> Scratch:
+    keys, values = (
+        sequences.allocate_ring(problem, name, config.stages, config.block_k, consumers=1) for name in CACHED
+    )
+    queries = tiles.allocate(1, config.pack, problem.dim, Products(problem).dtype("key"))
+    return Scratch(
+        keys,
+        values,
+        queries,
+        tiles.allocate(1, config.pack, config.block_k, Products(problem).dtype("value")),
+    )
+
+
+def shared_bytes(problem: AttentionProblem, config: DecodeConfig) -> int:
+    return scratch_bytes(allocate(problem, config)) + _REDUCTION_BYTES_PER_COLUMN * config.pack
+
+
+def decode(problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
+    arrays = {name: sequences.align(inputs[name]) for name in CACHED} | shares.tables(problem, inputs)
+    arrays |= {name: inputs[name].ravel() for name in ("query", "key_scale", "value_scale") if name in inputs}
+    arrays |= packing.flat_sides(problem, inputs)
+    if problem.has("page_table"):
+        arrays["page_table"] = inputs["page_table"]
+    packs = packing.count_packs(problem, config.pack)
+
+    def body(refs: dict[str, Ref], scratch: Scratch) -> None:
+        number, pack = packing.divide(lax.axis_index("block"), packs)
+        shared = (
+            problem,
+            config,
+            refs,
+            scratch,
+            Share(problem, refs, config.block_k, config.splits, number),
+            pack,
+        )
+        specialise(_Producer(*shared).run, lambda _: _Consumer(*shared).run(), consumers=1)
+
+    results: Arrays = launch(
+        body,
+        arrays,
+        merge.partial_specs(problem, config.splits) if config.splits else packing.flat_specs(problem.outputs),
+        allocate(problem, config),
+        name="attention_decode",
+        chip=chip,
+        blocks=(config.splits or problem.batch) * packs,
+        warpgroups=2,
+        scatters=True,
+        reduction_bytes=_REDUCTION_BYTES_PER_COLUMN * config.pack,
+    )
+    if config.splits:
+        sinks = {"sinks": arrays["sinks"]} if problem.has("sinks") else {}
+        results = merge.merge(problem, config.splits, chip, {**results, **sinks})
+    return {name: results[name].reshape(spec.shape) for name, spec in problem.outputs.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Role:
+    problem: AttentionProblem
+    config: DecodeConfig
+    refs: dict[str, Ref]
+    scratch: Scratch
+    share: Share
+    pack_number: jax.Array
+
+    def pack(self, segment: Segment) -> Pack:
+        return Pack(self.problem, self.refs, self.config.pack, segment.batch, self.pack_number)
+
+
+class _Producer(_Role):
+    def run(self) -> None:
+        items = self.share.for_each_segment(self._segment)
+        self.scratch.keys.close(items)
+        self.scratch.values.close(items)
+
+    def _segment(self, segment: Segment, item: jax.Array) -> jax.Array:
+        head = self.pack(segment).key_head
+
+        def load(
+            block: jax.Array, state: tuple[jax.Array, jax.Array | None]
+        ) -> tuple[jax.Array, jax.Array | None]:
+            item, pages = state
+            first, next_pages = block * self.config.block_k, self._pages(segment, block + 1)
+            for name, ring in zip(CACHED, (self.scratch.keys, self.scratch.values), strict=True):
+                slot, barrier = ring.acquire(item)
+                if pages is None:
+                    Tile.of(ring.data, slot).load(
+                        self.refs[name], (segment.batch, first, head, 0), barrier, rows_axis=1
+                    )
+                else:
+                    sequences.load_pages(
+                        self.refs[name], Tile.of(ring.data, slot), pages, first, head, barrier
+                    )
+            return item + 1, next_pages
+
+        start = (item, self._pages(segment, segment.first_block))
+        return lax.fori_loop(segment.first_block, segment.stop_block, load, start)[0]
+
+    def _pages(self, segment: Segment, block: jax.Array) -> jax.Array | None:
+        """A piece that no query sees comes from the nearest page that one does, so no other page is read."""
+        if not self.problem.has("page_table"):
+            return None
+        starts = sequences.piece_starts(self.refs, block * self.config.block_k, self.config.block_k)
+        nearest = jnp.maximum(jnp.minimum(starts, segment.high - 1), segment.low)
+        return sequences.look_up_pages(self.refs, segment.batch, nearest)
+
+
+class _Consumer(_Role):
+    """Within the loop `Softmax.total` has 64 rows, which are only summed across the warps at the end."""
+
+    @property
+    def products(self) -> Products:
+        return Products(self.problem)
+
+    def run(self) -> None:
+        self.share.for_each_segment(self._segment)
+
+    def _segment(self, segment: Segment, item: jax.Array) -> jax.Array:
+        pack, products = self.pack(segment), self.products
+        block = PackBlock(pack, self.config.block_k).fetching(along_keys=False)
+        value_scale = products.sequence_scale(pack, "value")
+        factor = products.stage_queries(pack, self.scratch.queries)
+        plgpu.commit_smem()
+
+        nothing = Softmax(
+            top=packing.per_column(pack.width, -jnp.inf),
+            total=layouts.full((WARPGROUP_ROWS, pack.width), 0.0),
+            out=layouts.full((products.out_rows, pack.width), 0.0),
+        )
+        step = functools.partial(self._step, segment, block, factor)
+        item, (top, total, out) = lax.fori_loop(
+            segment.first_block, segment.stop_block, step, (item, nothing)
+        )
+        softmax = Softmax(top, total.sum(0), _times(out, value_scale))
+        if self.config.splits:
+            merge.store_partial(pack, segment, self.share.number, softmax, products.out_dims(pack.width))
+        else:
+            pack.store_results(softmax, products.out_dims(pack.width))
+        return item
+
+    def _step(
+        self,
+        segment: Segment,
+        block: PackBlock,
+        factor: jax.Array | None,
+        number: jax.Array,
+        state: tuple[jax.Array, Softmax],
+    ) -> tuple[jax.Array, Softmax]:
+        problem, keys, (item, before) = self.problem, self.scratch.keys, state
+        block = dataclasses.replace(block, first_key=number * block.keys).fetching(along_keys=True)
+        scales = self.products.token_scales(block, segment.low, segment.high)
+
+        dots = self.products.dots(Tile.of(keys.data, keys.wait(item)), self.scratch.queries)
+        keys.release(item)
+        dots = _times(_times(dots, factor, axis=1), scales.get("key"), axis=0)
+        values = scores.from_dots(problem, block, dots, partial=True).values
+
+        # This reduction makes the warps meet, so none still reads the last step's weights, or these queries.
+        top = jnp.maximum(before.top, values.max(0))
+        shrink = scores.exponential(problem, before.top, scores.finite(top))
+        weights = scores.exponential(problem, values, layouts.spread(scores.finite(top), block.shape, 1))
+        bands = [weights[first : first + WARPGROUP_ROWS] for first in range(0, block.keys, WARPGROUP_ROWS)]
+        total = functools.reduce(jnp.add, bands, _times(before.total, shrink, axis=1))
+
+        weights = _times(scores.drop(problem, block, weights), scales.get("value"), axis=0)
+        out = self._add_values(segment, block, item, weights, _times(before.out, shrink, axis=1))
+        return item + 1, Softmax(top, total, out)
+
+    def _add_values(
+        self, segment: Segment, block: PackBlock, item: jax.Array, weights: jax.Array, out: jax.Array
+    ) -> jax.Array:
+        staged, ring = Tile.of(self.scratch.weights), self.scratch.values
+        staged.write_transposed(weights.astype(staged.dtype))
+        values = Tile.of(ring.data, ring.wait(item))
+        # A weight of zero would not stop a NaN in an unused slot.
+        low, high = segment.low - block.first_key, segment.high - block.first_key
+        pl.when((low > 0) | (high < block.keys))(lambda: values.keep_rows(low, high))
+        plgpu.commit_smem()
+        out = self.products.add_weighted(out, values, staged)
+        ring.release(item)
+        return out
+
+
+def _times(matrix: jax.Array, factor: jax.Array | None, axis: int = 0) -> jax.Array:
+    """`factor` is absent, a scalar, or a vector that runs along `axis`."""
+    if factor is None:
+        return matrix
+    return matrix * (layouts.spread(factor, matrix.shape, axis) if factor.ndim else factor)

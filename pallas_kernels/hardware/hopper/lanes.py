@@ -1,0 +1,65 @@
+"""Scalars that differ from lane to lane of a warp, for bookkeeping over 32 entries at a time.
+
+Pallas takes such a value for an ordinary scalar, so even a producer's single warp can compute with it, and
+every warp gets the same answers without shared memory. It must not steer control flow or a copy until
+`total` or `pick` has made it uniform. In the interpreter it is a vector.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware.hopper.launch import Index, Ref
+
+COUNT = 32
+
+_ADD_FROM_BELOW = "shfl.sync.up.b32 below|exists, $0, {}, 0, 0xffffffff; @exists add.s32 $0, $0, below;"
+
+
+def index() -> jax.Array:
+    return jnp.arange(COUNT, dtype=jnp.int32) if interpreter.is_active() else _run("mov.u32 $0, %laneid;")
+
+
+def load(vector: Ref, position: Index) -> jax.Array:
+    """Each lane reads its own entry. One past the end reads the last."""
+    position = jnp.minimum(position, vector.shape[0] - 1)
+    return vector[...][position] if interpreter.is_active() else vector[position]
+
+
+def total(x: jax.Array) -> jax.Array:
+    return x.sum() if interpreter.is_active() else _run("redux.sync.add.s32 $0, $1, 0xffffffff;", x)
+
+
+def running_total(x: jax.Array) -> jax.Array:
+    """The sum over each lane and those below it."""
+    if interpreter.is_active():
+        return jnp.cumsum(x)
+    steps = " ".join(_ADD_FROM_BELOW.format(distance) for distance in (1, 2, 4, 8, 16))
+    return _run(f"{{ .reg .b32 below; .reg .pred exists; mov.b32 $0, $1; {steps} }}", x)
+
+
+def pick(x: jax.Array, lane: Index) -> jax.Array:
+    return (
+        x[lane] if interpreter.is_active() else _run("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", x, lane)
+    )
+
+
+def _run(ptx: str, *operands: Index) -> jax.Array:
+    @plgpu.inline_mgpu(
+        arg_types=(layouts.SCALAR,) * len(operands),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layouts.SCALAR),
+    )
+    def run(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        words, constraints = [x.registers.item() for x in values], "=&r" + ",r" * len(values)
+        result = llvm.inline_asm(
+            ir.IntegerType.get_signless(32), words, ptx, constraints, has_side_effects=True
+        )
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return run(*map(jnp.int32, operands))
