@@ -98,7 +98,9 @@ def examples() -> dict[str, dict[str, Example]]:
             "`sinks`": attention(sinks=array(4)),
             "Traced `scale`": attention(scale=array(dtype=jnp.float32)),
             "Dropout": attention(dropout_rate=0.1, dropout_rng=array(2, dtype=jnp.uint32)),
-            "`score_mod`": attention(score_mod=lambda score, b, h, query, key: jnp.where(query > key, score, 0)),
+            "`score_mod`": attention(
+                score_mod=lambda score, b, h, query, key: jnp.where(query > key, score, 0)
+            ),
             "`score_mod` with a table": attention(score_mod=by_distance),
             "`mask_mod`": attention(mask_mod=lambda b, h, query, key: query // 16 >= key // 16),
             "`return_residual`": attention(return_residual=True),

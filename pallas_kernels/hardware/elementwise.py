@@ -16,6 +16,7 @@ type Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS_WITH_DERIVATIVE = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _LOOKUPS = ("dynamic_slice", "gather")
+_RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape")
 _KERNEL_DTYPES = ("bool", "int32", "uint32", "float32")
 
 # What Mosaic GPU, Mosaic TPU and Triton all lower.
@@ -93,8 +94,15 @@ def bind_on_one_device(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
     """Drops what the equation says about the caller's mesh, which a kernel does not see."""
     if equation.primitive.name in ("pvary", "reshard"):
         return arguments
+    if equation.primitive.name in _RESHAPES and _is_on_scalars(equation):
+        return arguments  # Under a mesh, autodiff moves a scalar between shardings in this way.
     unsharded = {name: None for name in ("sharding", "out_sharding") if name in equation.params}
     return bind(equation.replace(params=equation.params | unsharded), arguments)
+
+
+def _is_on_scalars(equation: core.JaxprEqn) -> bool:
+    atoms: list[Any] = [*equation.invars, *equation.outvars]
+    return not any(atom.aval.shape for atom in atoms)
 
 
 def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
@@ -134,7 +142,7 @@ def obstacle(equation: core.JaxprEqn) -> str | None:
         return "looks up a table by position"
     if name not in _NATIVE and name not in _REWRITTEN:
         return f"uses the primitive {name!r}"
-    if any(aval.shape for aval in inputs + outputs):
+    if not _is_on_scalars(equation):
         return "computes with arrays, not scalars"
     if name == "rem" and jnp.issubdtype(outputs[0].dtype, jnp.floating):
         return "takes the remainder of floats"

@@ -130,6 +130,12 @@ def test_the_kernels_lower_in_x64_mode(reproducible):
         assert offline.lower_for(*step).as_text().count("mosaic_gpu_v2") == 2 + reproducible
 
 
+@pytest.mark.quick
+def test_a_nonlinear_score_mod_stays_on_the_kernel_under_a_mesh():
+    found = choices(score_mod=lambda score, b, h, q, k: score * jax.nn.sigmoid(score) / (1.0 + score**2))
+    assert [choice.kernel.implementation for choice in found] == ["hopper", "hopper"]
+
+
 def test_wider_heads_are_refused_with_the_reason():
     with pytest.raises(ValueError, match="head dims up to 256, not 512"):
         offline.lower_for(*training_step(dim=512, implementation="hopper"))

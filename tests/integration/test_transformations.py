@@ -15,7 +15,9 @@ from tests.support.programs import kernel_calls
 # The other products share all of their derivatives and batching with these.
 @pytest.fixture(
     params=[
-        name if name in ("flash_attention", "matmul", "ragged_dot") else pytest.param(name, marks=pytest.mark.slow)
+        name
+        if name in ("flash_attention", "matmul", "ragged_dot")
+        else pytest.param(name, marks=pytest.mark.slow)
         for name in OPERATIONS
     ]
 )

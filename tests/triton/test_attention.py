@@ -26,5 +26,7 @@ def test_a_group_shared_out_and_wide_heads_in_two_sweeps():
 @pytest.mark.quick
 def test_float32_with_a_traced_scale_and_a_bias_of_keys():
     options = {"scale": np.array(0.2, np.float32), "bias": normal((2, 1, 1, 50)), "precision": "highest"}
-    case = Case(inputs(2, 50, heads=1, dim=16, dtype=np.float32) | options | {"query_seq_lengths": ints(50, 9)})
+    case = Case(
+        inputs(2, 50, heads=1, dim=16, dtype=np.float32) | options | {"query_seq_lengths": ints(50, 9)}
+    )
     case.check("triton", config={"backward": {"tile_q": 16, "block_k": 32}})

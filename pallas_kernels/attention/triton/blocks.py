@@ -13,8 +13,8 @@ from jax.extend import core
 
 from pallas_kernels.attention import elementwise, scores, visibility
 from pallas_kernels.attention.cache import CACHED, CachedAttention
-from pallas_kernels.attention.triton import cached
 from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.attention.triton import cached
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware import triton
