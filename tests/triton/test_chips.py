@@ -8,10 +8,8 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import pytest
 
-import pallas_kernels as pk
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.hardware import chip as chips
@@ -47,7 +45,9 @@ def run_python(*arguments):
     ],
 )
 def test_the_library_keeps_what_it_does_well(chip, model, implementation):
-    assert {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)} == {implementation}
+    assert {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)} == {
+        implementation
+    }
 
 
 def test_only_a_real_fall_warns(caplog):
@@ -99,7 +99,8 @@ from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.hardware.chip import named
 from tests.triton.models import problems
 
-print(*(choose(problems(model)[0], named("MI300X")).kernel.implementation for model in ("vit", "qwen-3-experts")))
+for model in ("vit", "qwen-3-experts"):
+    print(choose(problems(model)[0], named("MI300X")).kernel.implementation)
 """
 
 
@@ -114,7 +115,3 @@ def test_a_jax_without_triton_falls_back():
 def test_the_table_of_options_is_in_step_with_the_kernels():
     text = options_table.PAGE.read_text(encoding="utf-8")
     assert text == options_table.page(), "run `python -m scripts.options_table`"
-
-
-@without_a_gpu
-@pytest.mark.quick

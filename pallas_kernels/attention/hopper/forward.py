@@ -4,7 +4,7 @@ A step issues two products together: this block's scores, and the last block's w
 Consumers take turns, so that one's softmax runs under another's products. The pipeline never drains between
 tiles: a tile's first step carries the last product of the tile before, and then stores that one.
 
-ptxas lifts the wait for the second product above most of the softmax. Holding it down measured 3 to 5% slower.
+ptxas lifts the wait for the second product above most of the softmax. Holding it down is 3 to 5% slower.
 """
 
 import dataclasses

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.extend import core
 
-from pallas_kernels.attention import elementwise, scores, visibility
+from pallas_kernels.attention import scores, visibility
 from pallas_kernels.attention.cache import CACHED, CachedAttention
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.triton import cached
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
-from pallas_kernels.hardware import triton
+from pallas_kernels.hardware import elementwise, triton
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.triton import SMALLEST_BLOCK, Index, Multiplier, Position, Refs
 

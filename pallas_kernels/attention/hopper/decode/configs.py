@@ -83,7 +83,7 @@ def _residents(problem: AttentionProblem, config: DecodeConfig, chip: Chip) -> i
 def _time(problem: AttentionProblem, config: DecodeConfig, chip: Chip) -> float:
     """Lengths that are not known yet may be alike, or one may dwarf the others. Both cases count."""
     longest = _longest(problem, config.block_k)
-    totals = [problem.batch * longest]
+    totals: list[float] = [problem.batch * longest]
     if not visibility.is_static(problem):
         totals = [longest + (problem.batch - 1) * max(longest * fill, 1) for fill in _FILLS]
     return statistics.geometric_mean(_time_of(total, problem, config, chip) for total in totals)
