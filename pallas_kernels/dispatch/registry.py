@@ -21,7 +21,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "cached_attention": (
         "pallas_kernels.attention.hopper.kernel:DECODE",
         "pallas_kernels.attention.hopper.kernel:FORWARD",
-        "pallas_kernels.attention.triton.cached:KERNEL",
+        "pallas_kernels.attention.triton.kernel:KERNEL",
         "pallas_kernels.attention.xla.cached:KERNEL",
     ),
     "matmul": (

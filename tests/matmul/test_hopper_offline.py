@@ -120,7 +120,11 @@ E4M3 = "float8_e4m3fn"
 CALLS = {
     "plain": lambda: (pk.matmul, array(4096, 4096), array(4096, 4096)),
     "fused": lambda: (fused, array(16384, 1024), array(1024, 4096), array(4096), array(16384, 4096)),
-    "gated": lambda: (functools.partial(jax.vjp, pk.gated_matmul), array(8192, 4096), *[array(4096, 14336)] * 2,),
+    "gated": lambda: (
+        functools.partial(jax.vjp, pk.gated_matmul),
+        array(8192, 4096),
+        *[array(4096, 14336)] * 2,
+    ),
     "odd": lambda: (pk.matmul, array(8192, 768), array(768, 50257)),
     "deep": lambda: (pk.matmul, array(128, 14336), array(14336, 1024)),
     "ragged": lambda: (
