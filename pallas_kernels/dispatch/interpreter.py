@@ -13,7 +13,6 @@ import numpy as np
 
 from pallas_kernels.dispatch.interface import Arrays, Problem
 from pallas_kernels.hardware import compat
-from pallas_kernels.hardware.hopper.interpreter import raise_on_race
 
 # A thread of its own also starts from JAX's global settings, outside any trace or mesh.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pallas-interpreter")
@@ -28,8 +27,8 @@ def interpret(
     def execute(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         with compat.interpreter_threads_on(compat.interpreter_device()):
             outputs = jax.tree.map(np.asarray, program(arrays))
-        if implementation == "hopper":
-            raise_on_race()
+        if implementation == "hopper" and compat.interpreter_found_race():
+            raise RuntimeError("The interpreter found a data race in a Hopper kernel; its report is above.")
         return outputs
 
     def callback(arrays: dict[str, Any]) -> dict[str, np.ndarray]:

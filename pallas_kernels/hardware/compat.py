@@ -124,6 +124,13 @@ def interpreter_threads_on(device: Any) -> Iterator[None]:
         thread_map._run_jaxpr = original
 
 
+def interpreter_found_race() -> bool:
+    """In the Hopper kernel that has just finished. JAX 0.11.2 only prints the races that it finds."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    return gpu_callbacks.get_races().races_found
+
+
 def lower_to_module(jaxpr: Any, like: Any) -> Any:
     """A module of its own, for the platform and mesh of the module context `like`. `jit` would reset both."""
     from jax._src.interpreters import mlir

@@ -35,7 +35,19 @@ class CacheCase:
     @functools.cached_property
     def _seen(self):
         """[batch, keys]: from the first key that some query sees to the last."""
-        seen = oracle.visible(self.arguments).any((1, 2))
+        return self._stretch(self.arguments)
+
+    @functools.cached_property
+    def _finite(self):
+        """Only lengths and pages promise to stop a NaN, so that is where one goes."""
+        if self.storage.page_size:
+            return self._seen
+        names = ("query", "key", "value", "key_value_seq_lengths")
+        return self._stretch({name: x for name, x in self.arguments.items() if name in names})
+
+    @staticmethod
+    def _stretch(arguments):
+        seen = oracle.visible(arguments).any((1, 2))
         return np.maximum.accumulate(seen, 1) & np.maximum.accumulate(seen[:, ::-1], 1)[:, ::-1]
 
     @functools.cached_property
@@ -49,22 +61,22 @@ class CacheCase:
             return x
         return x.reshape(-1, self.storage.page_size, *x.shape[2:])[np.argsort(self._pages.ravel())]
 
-    def _spoilt(self, x):
+    def _spoilt(self, x, kept):
         rubbish = np.array(np.nan if jnp.issubdtype(x.dtype, jnp.floating) else -8, x.dtype)
-        return np.where(self._pooled(self._seen)[..., None, None], x, rubbish)
+        return np.where(self._pooled(kept)[..., None, None], x, rubbish)
 
-    def _store(self, name):
+    def _store(self, name, kept):
         """The operand as it is passed, and the contiguous array that it stands for."""
         x, storage = self.given[name], self.storage
         if storage.dtype is None or name not in storage.quantized:
-            return self._spoilt(self._pooled(x)), x
+            return self._spoilt(self._pooled(x), kept), x
         # Uneven sizes, so that a scale from the wrong place shows.
         x = np.float32(x) * np.random.default_rng(1).uniform(0.5, 1.5, (*x.shape[:3], 1)).astype(np.float32)
         stored = jit(lambda x: pk.quantize(x, storage.dtype, storage.block_shape))(self._pooled(x))
         exact = np.asarray(jit(pk.Quantized.dequantize)(stored))
         scale = np.asarray(stored.scale)
-        scale = self._spoilt(scale) if storage.block_shape[:2] == (1, 1) else scale
-        spoilt = pk.Quantized(self._spoilt(np.asarray(stored.values)), scale, storage.block_shape)
+        scale = self._spoilt(scale, kept) if storage.block_shape[:2] == (1, 1) else scale
+        spoilt = pk.Quantized(self._spoilt(np.asarray(stored.values), kept), scale, storage.block_shape)
         return spoilt, exact[self._pages].reshape(x.shape) if storage.page_size else exact
 
     def program(self, implementation=None, **knobs):
@@ -72,7 +84,9 @@ class CacheCase:
         arrays = {name: x for name, x in self.given.items() if isinstance(x, np.ndarray)}
         static = {name: x for name, x in self.given.items() if name not in arrays}
         static |= {"implementation": implementation, "config": {"forward": knobs}, "return_residual": True}
-        arrays |= {name: self._store(name)[0] for name in ("key", "value")}
+        # The Hopper kernels do not even read what a mask or a window hides at either end.
+        kept = self._seen if implementation == "hopper" else self._finite
+        arrays |= {name: self._store(name, kept)[0] for name in ("key", "value")}
         if not self.storage.page_size:
             return lambda arrays: pk.flash_attention(**arrays, **static), arrays
         is_used = self._seen.reshape(*self._pages.shape, -1).any(-1)
@@ -84,5 +98,5 @@ class CacheCase:
     def check(self, implementation, **knobs):
         function, arrays = self.program(implementation, **knobs)
         out, lse = map(np.asarray, jit(function)(arrays))
-        exact = {name: self._store(name)[1] for name in ("key", "value")}
+        exact = {name: self._store(name, self._seen)[1] for name in ("key", "value")}
         Case(self.arguments | exact).assert_close({"out": out, "lse": lse})

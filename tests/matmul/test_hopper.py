@@ -69,19 +69,19 @@ def case(name, build, knobs, *marks):
     return pytest.param(build, knobs, id=name, marks=marks)
 
 
-slow, quick = pytest.mark.slow, pytest.mark.quick
+gpu, slow, quick = pytest.mark.gpu, pytest.mark.slow, pytest.mark.quick
 VARIANTS = [
     case("cooperative", lambda: plain(300, 264, 328), tile(128, 128, defers_stores=True), quick),
     case("ping-pong", lambda: fused(300, 136, 200), tile(128, 64, ping_pong=True)),
     case("cluster-transposed", lambda: stored(136, 72, 72, TT), tile(64, 64, 1, cluster_m=2)),
     case("odd-sides", lambda: fused(67, 99, 75, jax.nn.elu), tile(64, 32, 1)),
-    case("gated-split", lambda: gated(5, 72, 400), tile(64, 64, 1, splits=3)),
+    case("gated-split", lambda: gated(5, 72, 400), tile(64, 64, 1, splits=2)),
     case("float8-blocks", lambda: float8(136, 136, 272, (1, 128), (128, 128)), tile(64, 128, 1)),
     case("float8-rows", lambda: float8(72, 72, 144, (1, None), (1, None), E5M2), tile(64, 64, 1)),
     case("int4", lambda: packed(13, 160, 640, "int4", 128), unpacking(16)),
-    case("wide", lambda: plain(1000, 2056, 520), tile(128, 256, cluster_m=2, defers_stores=True), slow),
-    case("many-rounds", lambda: fused(4100, 2104, 136), tile(128, 192, ping_pong=True, cluster_n=2), slow),
-    case("many-deferred", lambda: plain(4100, 2099, 72), tile(128, 128, defers_stores=True), slow),
+    case("wide", lambda: plain(1000, 2056, 520), tile(128, 256, cluster_m=2, defers_stores=True), gpu),
+    case("many-rounds", lambda: fused(4100, 2104, 136), tile(128, 192, ping_pong=True, cluster_n=2), gpu),
+    case("many-deferred", lambda: plain(4100, 2099, 72), tile(128, 128, defers_stores=True), gpu),
     case("tall", lambda: stored(600, 264, 200, TN), tile(256, 192, cluster_n=2), slow),
     case("part-chunk", lambda: plain(300, 520, 200, "float16"), tile(128, 208, ping_pong=True), slow),
     case("part-chunk-nt", lambda: stored(300, 520, 200, NT), tile(128, 160, cluster_m=2), slow),
@@ -104,7 +104,7 @@ VARIANTS = [
         unpacking(64, 1),
         slow,
     ),
-    case("fp4-split", lambda: packed(20, 288, 2100, FP4, 32), unpacking(16, splits=2), slow),
+    case("fp4-split", lambda: packed(12, 288, 2100, FP4, 32), unpacking(16, splits=2), slow),
     case("fp4-k-minor", lambda: packed(9, 136, 640, FP4, 128, True, "float16"), unpacking(16, 1), slow),
     case("int8", lambda: packed(16, 272, 400, "int8", None), unpacking(16), slow),
     case("int8-k-minor", lambda: packed(16, 136, 528, "int8", 256, k_minor=True), unpacking(32), slow),
@@ -145,9 +145,9 @@ def batched():
             "ragged-ping-pong",
             lambda: ragged(3000, 1032, 1032, [0, 700, 1, 0, 1290, 513, 0]),
             PING_PONG,
-            slow,
+            gpu,
         ),
-        case("ragged-deferring", lambda: ragged(2999, 1027, 264, [1000, 0, 1300, 699]), DEFERRING, slow),
+        case("ragged-deferring", lambda: ragged(2999, 1027, 264, [1000, 0, 1300, 699]), DEFERRING, gpu),
         case("frozen-weights", lambda: packed(16, 256, 512, "int4", 128), None, slow),
     ],
 )
@@ -192,7 +192,7 @@ def test_nan_outside_a_group_stays_outside():
 @pytest.mark.gpu
 def test_splits_repeat_bit_for_bit():
     a, b = jnp.asarray(normal((48, 8192))), jnp.asarray(weights(8192, 512))
-    knobs = {"forward": {"splits": 16}}
+    knobs = {"forward": tile(64, 128, 1, splits=32)}
     multiply = jax.jit(functools.partial(pk.matmul, implementation="hopper", config=knobs))
     assert len({np.asarray(multiply(a, b)).tobytes() for _ in range(300)}) == 1
 

@@ -23,11 +23,3 @@ def tracing_for(interpreted: bool) -> Iterator[None]:
         yield
     finally:
         _ACTIVE.reset(token)
-
-
-def raise_on_race() -> None:
-    """Call it when an interpreted kernel has finished. JAX 0.11.2 only prints the races that it finds."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    if gpu_callbacks.get_races().races_found:
-        raise RuntimeError("The interpreter found a data race in a Hopper kernel; its report is above.")

@@ -110,9 +110,8 @@ def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
         return []
     deep = [count for count in _SPLITS if plan.steps >= 2 * count]
     fitting = ([count for count in deep if count * tiles <= rounds * chip.cores] for rounds in (1, 2))
-    return sorted(
-        {count for counts in fitting for count in counts[-1:]} | set(deep[:1] if tiles < chip.cores else ())
-    )
+    halves = deep[:1] if tiles < 2 * chip.cores else []
+    return sorted({*halves, *(count for counts in fitting for count in counts[-1:])})
 
 
 def _variants(plan: Plan) -> Iterator[HopperConfig]:

@@ -1,6 +1,6 @@
 """The legal configs of the decode kernel, ranked by a model of their time.
 
-Times are in nanoseconds. The constants were fitted on an H200.
+Times are in nanoseconds.
 """
 
 import dataclasses

@@ -68,7 +68,7 @@ def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) ->
             layouts.full(dims.shape, 0),
         )
         turns = divide(last - first, at_once)[0] + 1
-        pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims)
+        pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims, band)
 
     blocks, outputs = problem.batch * packs * bands, packing.flat_specs(problem.outputs)
     return launch(

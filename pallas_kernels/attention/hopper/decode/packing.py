@@ -99,15 +99,15 @@ class Pack:
             dims < self.problem.dim, indexed.gather(self.refs["query"], positions, layouts.MATRIX), 0
         )
 
-    def store_results(self, softmax: Softmax, dims: jax.Array) -> None:
-        """Ends a softmax over all keys."""
+    def store_results(self, softmax: Softmax, dims: jax.Array, band: Index = 0) -> None:
+        """Ends a softmax over all keys. Of the bands that share out the dims, the first stores statistics."""
         problem, (queries, heads) = self.problem, self.queries_and_heads
         factor, statistics = scores.normalise(problem, PackBlock(self), softmax.top, softmax.total)
         out = softmax.out * layouts.spread(factor, dims.shape, 1)
         self.store_matrix("out", self._tokens(), dims, out.astype(problem.dtype))
         for name in statistics if problem.keeps_statistics else ():
             positions = (self.batch * problem.heads + heads) * problem.queries + queries
-            self.store_vector(name, positions, statistics[name])
+            self.store_vector(name, jnp.where(band == 0, positions, indexed.NOWHERE), statistics[name])
 
     def store_vector(self, name: str, positions: jax.Array, values: jax.Array) -> None:
         positions = jnp.where(self.rows < rows_per_key_head(self.problem), positions, indexed.NOWHERE)
