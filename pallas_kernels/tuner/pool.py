@@ -252,8 +252,10 @@ class Pool[Job]:
 
 def _serve(pipe: multiprocessing.connection.Connection, environment: dict[str, str]) -> None:
     """A worker's life."""
+    # On import, Mosaic notes there where its libraries are. The parent may not have imported it.
+    kept = {name: value for name, value in os.environ.items() if name.startswith("MOSAIC_GPU_")}
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(kept | environment)
     link = _PipeLink(pipe)
     with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
