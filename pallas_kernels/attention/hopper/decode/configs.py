@@ -11,7 +11,7 @@ import statistics
 
 from pallas_kernels.attention import visibility
 from pallas_kernels.attention.cache import CACHED
-from pallas_kernels.attention.hopper.decode import packing, stream
+from pallas_kernels.attention.hopper.decode import merge, packing, stream
 from pallas_kernels.attention.hopper.decode.products import Products
 from pallas_kernels.attention.hopper.decode.stream import DecodeConfig
 from pallas_kernels.attention.problem import AttentionProblem
@@ -27,7 +27,7 @@ _RESERVED_BYTES = 1 * KIB  # of shared memory for each block, which an SM has on
 _LATENCY = 900
 _SM_BYTES_PER_NANOSECOND = 60
 _SEGMENT = 1500
-_MERGE = 2500
+_MERGE, _MERGE_TURN = 1600, 1200
 _FILLS = (1 / 2, 1 / 32)  # of the cache, in all sequences but one
 
 
@@ -106,4 +106,5 @@ def _time_of(total: float, problem: AttentionProblem, config: DecodeConfig, chip
     if not config.splits:
         chain = max(chain, _longest(problem, config.block_k) * step)
     memory = total * problem.kv_heads * step_bytes / chip.bandwidth * 1e9
-    return max(memory, chain) + 0.02 * chain + _MERGE * bool(config.splits)
+    turns = math.ceil((config.splits / problem.batch + 1) / merge.MOST_AT_ONCE)
+    return max(memory, chain) + 0.02 * chain + bool(config.splits) * (_MERGE + turns * _MERGE_TURN)

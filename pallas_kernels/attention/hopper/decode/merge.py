@@ -21,7 +21,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import indexed, layouts
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch
 
-_MOST_AT_ONCE = 9
+MOST_AT_ONCE = 9
 
 
 def partial_specs(problem: AttentionProblem, splits: int) -> Specs:
@@ -50,7 +50,7 @@ def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) ->
     """`arrays` holds the partial results and any sinks. A block takes 64 value dims of eight rows."""
     packs, bands = packing.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, WARPGROUP_ROWS)
     # The time goes on waiting for L2, so all the segments that a sequence is likely to have load together.
-    at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, _MOST_AT_ONCE)
+    at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, MOST_AT_ONCE)
 
     def body(refs: dict[str, Ref], _: Any) -> None:
         rest, band = divide(lax.axis_index("block"), bands)
