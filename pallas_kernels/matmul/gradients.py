@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from pallas_kernels.dispatch import sharding
@@ -58,6 +59,9 @@ def _backward(
     for i, name in enumerate(("product", "up_product")):
         if name in given:
             d_products[i] += given[name].astype(d_products[i].dtype)
+    if problem.activation is not None and "bias" in saved.wanted:
+        # Otherwise XLA writes it to memory in float32, for the sum that gives the bias's gradient.
+        d_products[0] = lax.optimization_barrier(d_products[0].astype(_summed_dtype(problem)))
     gradients |= {"bias": d_products[0], "residual": d_out}
     d_products = [x.astype(_gradient_dtype(problem)) for x in d_products]
 
@@ -96,6 +100,11 @@ def _through_activation(
     _, pull_back = jax.vjp(activate, products, [saved[name] for name in activation.operands])
     d_products, d_constants = pull_back(d_out.astype(wide))
     return d_products, dict(zip(activation.operands, d_constants, strict=True))
+
+
+def _summed_dtype(problem: MatmulProblem) -> jnp.dtype:
+    """The dtype of the terms of the bias's gradient: the result's, as in plain JAX, but at least 16 bits."""
+    return problem.out_dtype if problem.out_dtype.itemsize > 1 else problem.kept_dtype
 
 
 def _gradient_dtype(problem: MatmulProblem) -> jnp.dtype:
