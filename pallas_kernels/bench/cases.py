@@ -123,7 +123,7 @@ _MATMUL = [
         _product(16, 14336, 4096, rhs_dtype="int4", scale_block=128),
         ("xla-bf16",),
     ),
-    Case("dtypes", "fp8-8192", _product(8192, 8192, 8192, **_FP8), XLA),
+    Case("dtypes", "fp8-8192", _product(8192, 8192, 8192, **_FP8), ("xla", "xla-cublas"), ("xla-unscaled",)),
     Case("dtypes", "fp8-8192-blocks", _product(8192, 8192, 8192, **_FP8, scale_block=128), ("xla-unscaled",)),
     Case("dtypes", "f32-4096", _product(4096, 4096, 4096, dtype="float32"), XLA),
 ]

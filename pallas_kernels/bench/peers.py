@@ -32,6 +32,7 @@ class Peer:
     """XLA times matmuls on the device while it compiles this peer, so it needs a turn for that."""
     needs: str | None = None
     """"cuda", or a module."""
+    compiler_options: dict[str, Any] | None = None
 
     def is_available(self, platform: str) -> bool:
         if self.needs in (None, "cuda"):
@@ -195,6 +196,15 @@ PEERS = {
         needs="cuda",
     ),
     "xla": Peer("XLA", _xla, _BOTH, _any_with_dense_mask, autotunes=True),
+    # With its own Triton products allowed, XLA multiplies scaled FP8 in 16 bits.
+    "xla-cublas": Peer(
+        "XLA, held to cuBLAS",
+        _xla,
+        _MATMUL,
+        autotunes=True,
+        needs="cuda",
+        compiler_options={"xla_gpu_enable_triton_gemm": False},
+    ),
     "xla-padded": Peer("XLA, padded by hand", _xla_padded, _MATMUL, autotunes=True),
     "xla-unscaled": Peer("XLA without scales", _xla_unscaled, _MATMUL, is_yardstick=True, autotunes=True),
     "xla-bf16": Peer(

@@ -46,6 +46,7 @@ class _Contender:
     program: Callable[[Inputs], Inputs]
     is_checked: bool = True
     autotunes: bool = False
+    compiler_options: dict[str, Any] | None = None
     found: dict[str, Any] = dataclasses.field(default_factory=dict)
     compiled: Any = None
     watch: timing.Stopwatch | None = None
@@ -99,7 +100,7 @@ def _peer(name: str, ours: Call) -> _Contender:
     peer = PEERS[name]
     call = peer.adapt(ours)
     program = call.program(functools.partial(peer.forward, call))
-    return _Contender(name, call, program, is_checked=not peer.is_yardstick, autotunes=peer.autotunes)
+    return _Contender(name, call, program, not peer.is_yardstick, peer.autotunes, peer.compiler_options)
 
 
 def _what_runs(ours: _Contender) -> list[dict[str, Any]]:
@@ -129,7 +130,7 @@ def _compile(contender: _Contender, link: Link) -> None:
     try:
         inputs = contender.call.abstract_inputs()
         started = time.monotonic()
-        contender.compiled = jax.jit(contender.program).lower(inputs).compile()
+        contender.compiled = jax.jit(contender.program).lower(inputs).compile(contender.compiler_options)
     except Exception as error:
         contender.found["failure"] = first_line(error)
         return
