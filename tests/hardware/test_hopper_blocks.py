@@ -10,8 +10,9 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.chip import describe
-from pallas_kernels.hardware.hopper import interpreter, mma, tiles
+from pallas_kernels.hardware.hopper import mma, tiles
 from pallas_kernels.hardware.hopper.launch import STAND_IN, launch, scratch_bytes, specialise
 from pallas_kernels.hardware.hopper.tiles import Tile
 from tests.support import offline
@@ -78,17 +79,19 @@ def test_any_row_offset_and_any_width_in_eights_need_no_padding(first_row, colum
     a, b = integers(61, 200), integers(200, columns)
     got = jax.jit(functools.partial(product, chip=chip, first_row=first_row, stages=3))(a, b)
     np.testing.assert_array_equal(got, np.float32(a)[first_row:] @ np.float32(b))
-    if chip.interpreted:
-        interpreter.raise_on_race()
+    assert not (chip.interpreted and compat.interpreter_found_race())
 
 
 @pytest.mark.quick
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter runs on a CPU")
 def test_the_interpreter_finds_a_slot_that_is_released_before_it_is_read():
     run = jax.jit(functools.partial(product, chip=INTERPRETED, releases_early=True))
-    with pytest.raises(RuntimeError, match=r"(?i)race"):
+    try:
         jax.block_until_ready(run(integers(64, 256), integers(256, 64)))
-        interpreter.raise_on_race()
+    except RuntimeError as error:  # Newer JAX raises by itself.
+        assert "race" in str(error).lower()
+    else:
+        assert compat.interpreter_found_race()
 
 
 def test_scratch_is_counted_as_mosaic_allocates_it():

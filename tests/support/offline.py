@@ -93,6 +93,7 @@ def absent_gpus(chip="H100", count=1):
     target = f"""
         platform_name: "CUDA"
         device_description_str: "{chip.kind}"
+        runtime_version {{ major: 13 }}
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
             cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
