@@ -36,10 +36,14 @@ def load(root: Path) -> list[Results]:
 def pages(root: Path) -> dict[Path, str]:
     """What each page should hold."""
     cards = load(root)
-    tuning = [json.loads(path.read_text()) for path in sorted(root.glob("benchmarks/results/tuner-*.json"))]
+    tuning, steps = (
+        [json.loads(path.read_text()) for path in sorted(root.glob(f"benchmarks/results/{kind}-*.json"))]
+        for kind in ("tuner", "steps")
+    )
     blocks = {
         "summary": [_summary(results) for results in cards],
         "cases": [_cases(results) for results in cards],
+        "steps": [_steps(figures) for figures in steps],
         "tuner": [_tuner(figures) for figures in tuning],
         "preflight": [_preflight(figures) for figures in tuning],
     }
@@ -145,6 +149,26 @@ def _rate(row: Row) -> str:
         moved = row["bytes"] / microseconds * 1e6
         return f"{moved / 1e12:.2f} TB/s, {moved / copying:.0%} of a copy"
     return f"{row['flops'] / microseconds / 1e6:.3g} TFLOP/s"
+
+
+def _steps(figures: dict[str, Any]) -> str:
+    def cell(found: dict[str, Any]) -> str:
+        times, gibibytes = found["milliseconds"], found["peak_bytes"] / 2**30
+        return f"{statistics.median(times):.1f} ±{(max(times) - min(times)) / 2:.1f} ms, {gibibytes:.1f} GiB"
+
+    rows = [
+        [
+            name,
+            f"{row['layers']} layers, {row['batch']} by {row['length']} tokens",
+            cell(row["ours"]),
+            row["baseline"],
+            cell(row["stock"]),
+            f"**{row['ratio']:.2f}**" if row["agrees"] else "results differ",
+        ]
+        for name, row in figures["cases"].items()
+    ]
+    headings = [figures["device_kind"], "Size", "Ours", "Baseline", "Its time and memory", "Ratio"]
+    return "\n\n".join([_table(headings, rows), *dict.fromkeys(map(_setting, figures["cases"].values()))])
 
 
 def _tuner(figures: dict[str, Any]) -> str:

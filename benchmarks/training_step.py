@@ -186,12 +186,18 @@ def table(rows: dict[str, dict[str, Any]]) -> Table:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
-    parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
+    parser.add_argument("--output", type=Path, help="a JSON file; other cases that it has are kept")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     parser.add_argument("--steps", type=int, default=3, help="steps in a turn")
     options = parser.parse_args(arguments)
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    kind = jax.devices()[0].device_kind
+    saved = {"device_kind": kind, "cases": {}}
+    if options.output and options.output.exists():
+        saved = json.loads(options.output.read_text())
+    if saved["device_kind"] != kind:
+        parser.error(f"{options.output} holds figures for {saved['device_kind']}, not {kind}.")
 
     # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
     with ThreadPoolExecutor() as compilers:
@@ -199,12 +205,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     rows: dict[str, dict[str, Any]] = {}
     for name, race in races.items():
         try:
-            rows[name] = race.run(options.rounds, options.steps)
+            rows[name] = race.run(options.rounds, options.steps) | circumstances(None)
         except jax.errors.JaxRuntimeError as error:  # Such as too little memory. The other cases still count.
             print(f"{name} failed: {error}", file=sys.stderr)
         if options.output:
-            document = {"device_kind": jax.devices()[0].device_kind, **circumstances(None), "cases": rows}
-            options.output.write_text(json.dumps(document, indent=1) + "\n")
+            saved["cases"] |= rows
+            options.output.write_text(json.dumps(saved, indent=1) + "\n")
     Console().print(table(rows))
     return 0 if len(rows) == len(races) and all(row["agrees"] for row in rows.values()) else 1
 

@@ -1,6 +1,6 @@
 """Measures the tuner itself, and checks preflight's estimates, on this machine's device.
 
-    python -m benchmarks.tuner [search] [layer] [preflight] --output benchmarks/results/tuner-h100.json
+    python -m benchmarks.tuner [search] [layer] [preflight] --output benchmarks/results/tuner-h200.json
 
 search     the cost model's and online tuning's choices against the grid's winner, timed afresh
 layer      what online tuning of one Qwen3-30B-A3B layer costs once, and what a stored result costs afterwards

@@ -4,13 +4,31 @@ from pathlib import Path
 import jax
 import pytest
 
+import pallas_kernels as pk
 
-@pytest.mark.parametrize("page", ["flax-and-sharding.md", "hardware.md", "implementations.md"])
+ROOT = Path(__file__).parents[2]
+PAGES = ["../README", "attention", "decoding", "flax-and-sharding", "hardware", "implementations", "matmul"]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_pages_code_runs(page):
-    if jax.device_count() != 8 and page == "flax-and-sharding.md":
+    if jax.device_count() != 8 and page == "flax-and-sharding":
         pytest.skip("its mesh needs 8 devices")
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall("```python\n(.*?)```", text, re.DOTALL))
     assert "assert" in code
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         exec(code, {"__name__": "page"})
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = re.findall(r"`pk\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    assert set(listed) == set(pk.__all__)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / file if file else page).read_text(encoding="utf-8")
+        headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall("(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
