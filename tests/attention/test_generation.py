@@ -46,9 +46,10 @@ def write(cache, new, position, is_paged):
 
 def prefilled(x, is_paged):
     cache = np.full((6, PAGE, KV_HEADS, DIM) if is_paged else x.shape, np.nan, x.dtype)
-    for row, position in ((row, position) for row in range(2) for position in range(PROMPTS[row])):
-        place = (TABLE[row, position // PAGE], position % PAGE) if is_paged else (row, position)
-        cache[place] = x[row, position]
+    for row, length in enumerate(PROMPTS):
+        for position in range(length):
+            place = (TABLE[row, position // PAGE], position % PAGE) if is_paged else (row, position)
+            cache[place] = x[row, position]
     return cache
 
 

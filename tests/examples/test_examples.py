@@ -60,7 +60,7 @@ def test_greedy_generation_gives_hugging_faces_tokens(name, capsys):
 
 def test_training_follows_the_stock_model_and_tunes_online(monkeypatch, tmp_path):
     monkeypatch.setenv("PALLAS_KERNELS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(search, "QUICK_CONFIGS", 2)
+    monkeypatch.setitem(search.BREADTHS, "quick", 2)
     arguments = "--steps 20 --batch 2 --length 128 --width 64 --layers 1 --dtype float32".split()  # noqa: SIM905
     ours, stock = train.main(arguments), train.main([*arguments, "--stock"])
     np.testing.assert_allclose(ours, stock, rtol=1e-3)
