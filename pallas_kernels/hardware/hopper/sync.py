@@ -10,10 +10,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
 from pallas_kernels.hardware.hopper.launch import Ref
 
 _FIRST_TURN_BARRIER = 8  # of 16 named barriers. Mosaic owns 0, and one for each warpgroup.
+_WAY_BARRIER = 15
 _TWO_WARPGROUPS = 256
 
 
@@ -37,6 +38,22 @@ class Turns:
     def hand_over(self) -> None:
         if self._rotates:
             _named_barrier("arrive", self._next)
+
+
+def give_way(is_due: jax.Array) -> None:
+    """If `is_due`, waits for another consumer's `wave_on`. Like `Turns` it guards no data."""
+    _named_barrier_if(is_due, "sync")
+
+
+def wave_on(is_due: jax.Array) -> None:
+    _named_barrier_if(is_due, "arrive")
+
+
+def _named_barrier_if(is_due: jax.Array, action: str) -> None:
+    """Under a predicate, because a branch would make ptxas wait for the wgmmas in flight."""
+    text = f"{{ .reg .pred p; setp.ne.s32 p, $0, 0; @p bar.{action} {_WAY_BARRIER}, {_TWO_WARPGROUPS}; }}"
+    if not interpreter.is_active():
+        ptx.call(lambda _, flag: ptx.emit(text, flag) or None, indices=[is_due])
 
 
 def _named_barrier(action: str, number: jax.Array) -> None:

@@ -13,7 +13,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import mma, tiles
 from pallas_kernels.hardware.hopper.launch import Index, Ref, launch, scratch_bytes, specialise
 from pallas_kernels.hardware.hopper.pipeline import Pipeline
-from pallas_kernels.hardware.hopper.sync import Turns
+from pallas_kernels.hardware.hopper.sync import Turns, give_way, wave_on
 from pallas_kernels.matmul.hopper import operands, output
 from pallas_kernels.matmul.hopper.output import Output, Place
 from pallas_kernels.matmul.hopper.plan import Plan
@@ -140,7 +140,11 @@ class _Block:
     def _accumulate(self, work: Work, item: Index, team: Index, member: Index, chores: list[Any]) -> Any:
         """A tile's main loop. The chores are spread over its first steps."""
 
+        lead = self.plan.config.lead
+
         def step(number: Index, total: Any) -> Any:
+            if lead and not isinstance(number, int):
+                give_way((member == 1) & (number == work.steps - lead))
             slot = self.pipeline.wait(item + number, team)
             is_first, total = total is None, self.steps.multiply(self.buffers, slot, member, total)
             if not self.steps.runs_on:
@@ -156,4 +160,7 @@ class _Block:
             total = step(number, total)
             for chore in chores[number * len(chores) // peeled : (number + 1) * len(chores) // peeled]:
                 chore()
-        return lax.fori_loop(peeled, work.steps, step, total)
+        total = lax.fori_loop(peeled, work.steps, step, total)
+        if lead:
+            wave_on(member == 0)
+        return total

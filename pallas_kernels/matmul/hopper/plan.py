@@ -42,6 +42,8 @@ class HopperConfig:
     """Parts of k that are multiplied separately, and then added in a fixed order."""
     defers_stores: bool = False
     """A finished tile waits in registers, and is stored under the first products of the next."""
+    lead: int = 0
+    """One of two consumers ends a tile so many steps ahead, and each one's epilogue runs under products."""
     unpacks: bool = False
     """Quantized weights are converted inside the kernel, and not in a pass ahead of it."""
 
