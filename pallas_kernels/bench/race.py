@@ -25,6 +25,9 @@ from pallas_kernels.workloads.calls import NOISE, Call, Inputs, standard_noise
 OURS = "ours"
 ROUNDS = 3
 REST_SECONDS = 0.02
+ATTEMPTS = 3
+DISTURBED_SPREAD = 10
+"""In units of the clock's resolution. Times this uneven mean that something else used the device."""
 COPY_BYTES = 1 << 29
 QUICK_COMPILATION = NO_AUTOTUNING | {"xla_gpu_enable_triton_gemm": False}
 
@@ -182,7 +185,7 @@ def _race(contenders: list[_Contender], tools: _Tools, job: Job, link: Link) -> 
     if job.sustained_seconds:
         _run_without_rest(watches, job.sustained_seconds, link)
     else:
-        _run_in_bursts(watches, clock, link)
+        run_until_steady(watches, clock, link)
     for contender in contenders:
         if contender.watch:
             contender.found |= _times(contender.watch)
@@ -211,6 +214,16 @@ def _check(contender: _Contender, inputs: Inputs, want: Inputs, tools: _Tools) -
             contender.found["failure"] = f"wrong result: relative error {error:.2g}"
             return
     contender.watch = timing.Stopwatch(contender.compiled, timing.copies_beyond_cache(inputs, tools.chip))
+
+
+def run_until_steady(watches: Mapping[str, timing.Stopwatch], clock: timing.Clock, link: Link) -> None:
+    """If any contender's times are disturbed, all are timed again."""
+    for _ in range(ATTEMPTS):
+        for watch in watches.values():
+            watch.reset()
+        _run_in_bursts(watches, clock, link)
+        if all(watch.spread <= DISTURBED_SPREAD * clock.resolution for watch in watches.values()):
+            return
 
 
 def _run_in_bursts(

@@ -43,6 +43,10 @@ class Stopwatch:
         low, high = np.percentile(self.microseconds, [25, 75])
         return float(high - low) / self.median
 
+    def reset(self) -> None:
+        self.microseconds.clear()
+        self.by_kernel.clear()
+
     def __call__(self) -> "Stopwatch":
         """Starts one call. Only the latest result is kept, so a burst needs the memory of two."""
         self._latest = self._function(next(self._copies))

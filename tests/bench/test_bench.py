@@ -11,7 +11,7 @@ from pallas_kernels.bench import cases, peers, race, truth
 from pallas_kernels.bench.results import Results, Row
 from pallas_kernels.cli import main
 from pallas_kernels.hardware.chip import H100
-from pallas_kernels.tuner import timing
+from pallas_kernels.tuner import pool, timing
 from pallas_kernels.workloads.calls import Attention, Matmul, standard_noise
 
 attention = functools.partial(Attention, batch=2, queries=32, keys=32, heads=4, kv_heads=2, dim=16)
@@ -127,3 +127,16 @@ def test_on_a_gpu_the_times_come_from_its_kernels(tmp_path):
     (row,) = Results.read(tmp_path / "results.json").rows
     assert row["clock"] == "CUPTI"
     assert row.of("xla")["kernels"]
+
+
+@pytest.mark.parametrize(("disturbed", "bursts", "median"), [(0, 3, 100), (2, 6, 100), (99, 9, 5000)])
+def test_a_disturbed_race_is_run_again(disturbed, bursts, median):
+    made = []
+
+    def record(watch, calls):
+        made.append(calls)
+        watch.microseconds += [100, 5000, 9000] if len(made) <= disturbed else [100] * 3
+
+    watch = timing.Stopwatch(abs, [0])
+    race.run_until_steady({"ours": watch}, timing.Clock("fake", 0.01, record), pool.Link())
+    assert (len(made), watch.median) == (bursts, median)
