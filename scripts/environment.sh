@@ -63,7 +63,7 @@ prepare() {
     is_recent_python "$python" && "$python" -m pip --version >/dev/null 2>&1 || create_environment "$folder"
     local install=("$python" -m pip install --quiet --disable-pip-version-check)
     if command -v uv >/dev/null; then
-        install=(uv pip install --quiet --python "$python")
+        install=(uv pip install --quiet --compile-bytecode --python "$python")
     fi
     (cd "$root" && "${install[@]}" --upgrade --editable ".${extras:+[$extras]}" "$@") ||
         fail "could not install the dependencies. To use a Python that has them, set PALLAS_KERNELS_PYTHON."
