@@ -201,7 +201,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
     with ThreadPoolExecutor() as compilers:
-        races = {name: Race(CASES[name], compilers) for name in options.cases or CASES}
+        races = {}
+        for name in options.cases or CASES:
+            print(f"Compiling {name} ...", file=sys.stderr)
+            races[name] = Race(CASES[name], compilers)
     rows: dict[str, dict[str, Any]] = {}
     for name, race in races.items():
         try:

@@ -31,8 +31,9 @@ from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
 from pallas_kernels.tuner.compiling import compile_candidate
 from pallas_kernels.tuner.mode import Mode
+from pallas_kernels.tuner.outcome import Outcome
 from pallas_kernels.tuner.search import Breadth, Search
-from pallas_kernels.tuner.sweep import questions_of
+from pallas_kernels.tuner.sweep import Sweep, questions_of
 from pallas_kernels.workloads import files
 from pallas_kernels.workloads.calls import Attention, Call, Matmul, standard_noise
 
@@ -63,11 +64,10 @@ def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list
     return [round(watch.median, 2) for watch in watches]
 
 
-def compare_searches(call: Call, index: int, breadth: Breadth, link: pool.Link) -> dict[str, Any]:
-    """The two searches and the last race share their executables, but no timing."""
-    question = questions_of(call, None)[index]
+def compare_searches(call: Call, grid: Outcome, link: pool.Link) -> dict[str, Any]:
+    """The online search and the last race share their executables, but no timing."""
+    question = next(each for each in questions_of(call, None) if Outcome.of(each).title == grid.title)
     problem, chip, compiler = question.problem, question.chip, functools.cache(compile_candidate)
-    grid = Search(question, breadth, link, compiler=compiler).run(threads=4)
     quick = Search(question, "quick", link, compiler=compiler).run(threads=1)
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
     for name, outcome in (("online", quick), ("grid", grid)):
@@ -82,7 +82,7 @@ def compare_searches(call: Call, index: int, breadth: Breadth, link: pool.Link) 
         )
     return {
         "problem": grid.title,
-        "breadth": breadth,
+        "breadth": grid.search,
         "candidates": len(grid.trials),
         "rejected": [trial.verdict for trial in grid.trials if not trial.microseconds],
         **{name: times[pick] for name, pick in picks.items()},
@@ -224,13 +224,23 @@ def run_job(job: tuple[Any, ...], link: pool.Link) -> Any:
     return {"search": compare_searches, "layer": compile_layer}[part](*arguments, link)
 
 
+def sweep_unseen(breadth: Breadth, workers: int) -> Iterator[tuple[Call, Outcome]]:
+    """The grid's outcome for each problem, from a sweep that shares the large grids among the workers."""
+    calls = {Outcome.of(each).title: call for call in UNSEEN for each in questions_of(call, None)}
+    with tempfile.TemporaryDirectory() as folder:
+        sweep = Sweep(
+            calls=UNSEEN, results=store.at(Path(folder)), search=breadth, workers=workers, force=True
+        )
+        for outcome in sweep.run():
+            print(f"{outcome.title}: {len(outcome.trials)} candidates, {outcome.status}", flush=True)
+            yield calls[outcome.title], outcome
+
+
 def measure(parts: Sequence[str], breadth: Breadth, cache: str, workers: int) -> Iterator[tuple[str, Any]]:
     """Each figure as it comes, with its part. The layer is first tuned with the machine to itself."""
     rounds: list[list[tuple[Any, ...]]] = [[], []]
     if "search" in parts:
-        rounds[1] += [
-            ("search", call, i, breadth) for call in UNSEEN for i in range(len(questions_of(call, None)))
-        ]
+        rounds[1] += [("search", *found) for found in sweep_unseen(breadth, workers)]
     if "layer" in parts:
         for index, jobs in enumerate(rounds):
             jobs.insert(0, ("layer", qwen_layer(), cache, index == 1))
@@ -255,7 +265,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, help="the other parts that it has are kept")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="an empty one, for the layer's results")
     parser.add_argument(
-        "--exhaustive", dest="breadth", action="store_const", const="exhaustive", default="grid"
+        "--search", dest="breadth", choices=("grid", "exhaustive"), default="exhaustive", help="the yardstick"
     )
     options = parser.parse_args()
     device, parts = jax.local_devices()[0], options.parts or PARTS
