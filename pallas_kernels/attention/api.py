@@ -59,7 +59,7 @@ def flash_attention(
         query_seq_lengths: [batch]. Later rows are zeros, whatever they hold.
         key_value_seq_lengths: [batch]. Later keys and values reach no result, whatever they hold.
         local_window_size: (before, after): the query at position i sees the keys from i - before to
-            i + after, both included. None leaves a side open, and one int stands for both.
+            i + after, both included. None leaves a side open, and one int stands for both. May be traced.
         implementation: "hopper", "triton", "tpu", "xla" or "cudnn", which then runs or raises. None picks
             for the device. Only a named "xla" has forward-mode and second derivatives.
         return_residual: Whether to return the log-sum-exp too.
@@ -116,4 +116,4 @@ def _without_scores(problem: AttentionProblem, inputs: Arrays) -> gradients.Resu
     if not problem.keeps_statistics:
         return out, None
     sinks = inputs["sinks"][..., 0] if problem.has("sinks") else -jnp.inf
-    return out, jnp.zeros_like(problem.outputs["log_sum"]) + sinks
+    return out, gradients.hide_padding(problem, inputs, jnp.zeros_like(problem.outputs["log_sum"]) + sinks)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import operator
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from pallas_kernels.dispatch.interface import Arrays, describe_operands
 type Shaped = jax.Array | jax.ShapeDtypeStruct
 
 _MAX_POSITION = 1 << 28  # Kernels add positions, offsets and windows in int32.
+_MAX_SOFT_CAP = 1e30  # Kernels multiply by scale / cap and by cap * log2(e) in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,17 +64,26 @@ class Call:
     def set_scale(self, scale: Any) -> None:
         if scale is None:
             self.options["scale"] = 1 / math.sqrt(self.dim)
-        elif isinstance(scale, jax.core.Tracer) and scale.size == 1:
+        elif isinstance(scale, jax.core.Tracer):
+            if scale.size != 1:
+                raise TypeError(
+                    f"scale must be one number, but has shape {scale.shape}. Scale the query instead."
+                )
             self.options["scale"] = None
-            self.inputs["scale"] = scale.astype(self.score_dtype).reshape(1, 1, 1, 1)
+            self.inputs["scale"] = (
+                array("scale", scale, jnp.number).astype(self.score_dtype).reshape(1, 1, 1, 1)
+            )
         else:
             self.options["scale"] = _number("scale", scale)
 
     def set_soft_cap(self, cap: Any) -> None:
         if cap is not None:
             self.options["soft_cap"] = _number("logits_soft_cap", cap)
-            if self.options["soft_cap"] <= 0:
-                raise ValueError(f"logits_soft_cap must be positive, but got {cap}. None switches it off.")
+            if not 0 < self.options["soft_cap"] <= _MAX_SOFT_CAP:
+                raise ValueError(
+                    f"logits_soft_cap must be positive and at most {_MAX_SOFT_CAP}, but got {cap}."
+                    " None switches it off."
+                )
 
     def set_bias(self, bias: Any) -> None:
         if bias is not None:
@@ -135,7 +146,7 @@ class Call:
         self.inputs["key_segments"] = of_keys.astype(jnp.int32)[:, None, None, :]
 
     def set_offset(self, offset: Any) -> None:
-        if isinstance(offset, numbers.Integral):
+        if isinstance(offset, numbers.Integral) and not isinstance(offset, bool):
             if abs(int(offset)) > _MAX_POSITION:
                 raise ValueError(f"query_offset must be within ±{_MAX_POSITION}, but got {offset}.")
             self.options["offset"] = int(offset)
@@ -145,7 +156,7 @@ class Call:
 
     def set_reach(self, is_causal: Any, window: Any, mask_mod: Callable[..., Any] | None) -> None:
         """What a query sees by position. Follows `set_offset`."""
-        before, after = _window(window)
+        before, after = window_sides(window)
         if isinstance(before, jax.Array) or isinstance(after, jax.Array):
             mask_mod, before, after = _within_window(before, after, mask_mod), None, None
         if flag("is_causal", is_causal):
@@ -216,19 +227,25 @@ def _precision(precision: Any) -> str:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, str | bool | jax.core.Tracer) or np.size(value) != 1 or value is None:
-        raise TypeError(f"{name} must be one Python number, but got {value!r}.")
+    if isinstance(value, jax.core.Tracer) or not _is_one_real(value):
+        advice = " Under jit, make it a static argument." if isinstance(value, jax.core.Tracer) else ""
+        raise TypeError(f"{name} must be one Python number, but got {value!r}.{advice}")
     number = float(np.reshape(value, ()))
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, but got {value}.")
     return number
 
 
+def _is_one_real(value: Any) -> bool:
+    x = np.asarray(value)
+    return x.size == 1 and any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.floating))
+
+
 def array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
     try:
         x = jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array, but got {value!r}.") from error
+        raise TypeError(f"{name} must be an array, but got {textwrap.shorten(repr(value), 80)}.") from error
     if not jnp.issubdtype(x.dtype, kind) or jnp.iscomplexobj(x):
         wanted = {
             jnp.floating: "floats",
@@ -276,7 +293,7 @@ def _check_main_operands(query: Shaped, key: Shaped, value: Shaped) -> tuple[int
     return of_query[:-3]
 
 
-def _window(window: Any) -> tuple[Any, Any]:
+def window_sides(window: Any) -> tuple[Any, Any]:
     """How far a query sees to each side: None, an int, or a traced int32."""
     is_pair = isinstance(window, tuple | list) or np.ndim(window) == 1
     sides = tuple(window) if is_pair else (window, window)
@@ -288,6 +305,8 @@ def _window(window: Any) -> tuple[Any, Any]:
 def _window_side(side: Any, window: Any) -> int | jax.Array | None:
     if side is None:
         return None
+    if isinstance(side, bool):
+        raise TypeError(f"local_window_size must hold ints, but got {window!r}. None switches it off.")
     if isinstance(side, jax.core.Tracer) and not side.shape and jnp.issubdtype(side.dtype, jnp.integer):
         return _clip(jnp.asarray(side), -2 * _MAX_POSITION, 2 * _MAX_POSITION)
     try:

@@ -38,11 +38,15 @@ def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None
     else:
         run = functools.partial(launch, implementation=implementation, config=config)
         out, log_sum_exp = _attend(problem, run, reverse_only(inputs, "attention"))
-    if log_sum_exp is not None and problem.has("sinks") and problem.has("query_lengths"):
-        # Rows past the length get no gradient, so they must not depend on the sinks.
-        is_inside = lax.iota(jnp.int32, problem.queries)[None, None] < inputs["query_lengths"][..., 0]
-        log_sum_exp = jnp.where(is_inside, log_sum_exp, -jnp.inf)
-    return out, log_sum_exp
+    return out, None if log_sum_exp is None else hide_padding(problem, inputs, log_sum_exp)
+
+
+def hide_padding(problem: AttentionProblem, inputs: Arrays, log_sum_exp: jax.Array) -> jax.Array:
+    """Rows past the length get no gradient, so they must not depend on the sinks."""
+    if not (problem.has("sinks") and problem.has("query_lengths")):
+        return log_sum_exp
+    is_inside = lax.iota(jnp.int32, problem.queries)[None, None] < inputs["query_lengths"][..., 0]
+    return jnp.where(is_inside, log_sum_exp, -jnp.inf)
 
 
 def _results(problem: AttentionProblem, outputs: Arrays) -> Results:
@@ -64,6 +68,12 @@ def _differentiate_copy(
 ) -> tuple[Results, Results]:
     """A cache has no backward pass of its own. A contiguous copy of it takes the usual ones."""
     moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
+    for name in cache.CACHED:
+        if problem.has(f"{name}_scale") and moving.keys() & {name, f"{name}_scale"}:
+            raise TypeError(  # The gradient of its values would be rounded to their own format.
+                f"A Quantized {name} is not differentiable. Freeze it with jax.lax.stop_gradient, or pass its"
+                " .dequantize() to train its scales."
+            )
 
     def on_copy(varied: Arrays) -> Results:
         return attend(

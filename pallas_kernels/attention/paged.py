@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.attention import api, arguments
 from pallas_kernels.attention.cache_arguments import CachedCall
+from pallas_kernels.dispatch.choice import check_implementation
 from pallas_kernels.matmul.quantized import Quantized
 
 
@@ -43,25 +45,43 @@ def paged_attention(
         query_seq_lengths: [batch]: how many of the first rows of `query` are in use. The others give zeros.
         scale: Multiplies the dot products; 1 / sqrt(dim) by default.
         local_window_size: (before, after), or one int: a query sees itself and `before` earlier keys.
+            May be traced.
         logits_soft_cap: Turns a score s into cap * tanh(s / cap).
         sinks: [heads]. Logits that take part in the softmax and have no value.
         return_residual: Whether to return the log-sum-exp too.
-        implementation: As in `flash_attention`. "hopper" and "xla" read the pages in place.
+        implementation: "hopper", "triton" or "xla", which then runs or raises. None picks for the device.
         config: Knobs by pass, as `explain` prints them: `{"forward": {"splits": 16}}`.
 
     Returns:
         As `flash_attention`: [batch, queries, heads, value dim], and perhaps the log-sum-exp.
     """
+    check_implementation(implementation)
     call = CachedCall(query, key_pages, value_pages, arguments.array("page_table", page_table, jnp.integer))
     call.set_arithmetic(precision=None, reproducible=False)
     call.set_scale(scale)
     call.set_soft_cap(logits_soft_cap)
     key_lengths = arguments.array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
     call.set_lengths(query_seq_lengths, key_lengths)
-    # A lone query sees all of its sequence, so only a window needs to know where it is.
-    if call.queries > 1 or local_window_size is not None:
-        offset = call.inputs["key_lengths"] - call.inputs.get("query_lengths", call.queries)
-        call.inputs["query_offset"] = offset
-        call.set_reach(is_causal=True, window=local_window_size, mask_mod=None)
+    _set_reach(call, local_window_size)
     call.set_sinks(sinks)
     return api.complete(call, return_residual, implementation, config)
+
+
+def _set_reach(call: CachedCall, window: Any) -> None:
+    before, _ = arguments.window_sides(window)
+    if call.queries == 1 and before is None:  # A lone query sees all of its sequence, wherever it is.
+        return
+    offset = call.inputs["key_lengths"] - call.inputs.get("query_lengths", call.queries)
+    if not isinstance(before, jax.Array):
+        call.inputs["query_offset"] = offset
+        call.set_reach(is_causal=True, window=(before, None), mask_mod=None)
+        return
+    # As a `mask_mod`, a traced window would not keep kernels from reading the freed pages before it.
+    # So a query's position becomes that of its first key, and causality becomes the `mask_mod`.
+    reach = jnp.clip(before, -1, call.keys)
+    call.inputs["query_offset"] = offset - reach
+
+    def causal(batch: jax.Array, head: jax.Array, first_key: jax.Array, key: jax.Array) -> jax.Array:
+        return key <= first_key + reach
+
+    call.set_reach(is_causal=False, window=(0, None), mask_mod=causal if call.queries > 1 else None)

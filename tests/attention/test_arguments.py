@@ -35,6 +35,12 @@ def problem_of(**arguments):
         ({"bias": normal((1, 2, 4, 8, 12))}, "bias must broadcast"),
         ({"scale": float("nan")}, "scale must be finite"),
         ({"scale": normal((4,))}, "scale must be one"),
+        ({"scale": 1j}, "scale must be one Python number"),
+        ({"scale": np.array(1j, np.complex64)}, "scale must hold real numbers"),
+        ({"local_window_size": False}, "local_window_size must hold ints.*None"),
+        ({"query_offset": True}, "query_offset must hold integers"),
+        ({"logits_soft_cap": 3e38}, "logits_soft_cap must be positive and at most.*None"),
+        ({"dropout_rate": np.array(0.1)}, "dropout_rate must be one Python number.*static"),
         ({"is_causal": np.array(True)}, "is_causal must be True or False"),
         ({"local_window_size": (-1, -1)}, "cannot be negative.*None"),
         ({"local_window_size": (1, 2, 3)}, "local_window_size must be an int or a pair"),
@@ -98,6 +104,12 @@ def test_empty_inputs(size):
     )
     np.testing.assert_array_equal(out, np.zeros((*main["query"].shape[:3], 8), jnp.bfloat16), strict=True)
     np.testing.assert_array_equal(log_sum_exp, np.full(out.shape[:3], -np.inf, np.float32), strict=True)
+
+
+def test_without_keys_only_rows_in_use_have_their_sink():
+    arrays = inputs(1, 3, 0, heads=2) | {"sinks": np.float32([1, 2]), "query_seq_lengths": ints(1)}
+    _, log_sum_exp = jit(lambda arrays: pk.flash_attention(**arrays, return_residual=True))(arrays)
+    np.testing.assert_array_equal(log_sum_exp[0], [[1, 2], [-np.inf] * 2, [-np.inf] * 2])
 
 
 def test_equal_meanings_are_one_problem():

@@ -8,7 +8,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
 from tests.attention.caches import PER_HEAD, PER_TOKEN, CacheCase, Storage
-from tests.attention.harness import inputs, ints, jit, normal
+from tests.attention.harness import Case, inputs, ints, jit, normal
 from tests.support import offline
 from tests.support.comparing import assert_close
 
@@ -180,6 +180,38 @@ def gathered(query, key, value, table, lengths):
     return pk.flash_attention(
         query, key, value, is_causal=True, query_offset=offset, key_value_seq_lengths=lengths
     )
+
+
+@pytest.mark.parametrize(
+    "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("triton", "hopper"))]
+)
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_traced_window_keeps_freed_pages_out(queries, implementation):
+    arguments = inputs(2, queries, 64, heads=2, kv_heads=1) | lengths(60, 9) | {"local_window_size": (20, 0)}
+    case = CacheCase(arguments, Storage(page_size=16))
+    _, arrays = case.program(implementation)
+
+    def attend(arrays, before):
+        options = {"implementation": implementation, "return_residual": True}
+        return pk.paged_attention(**arrays, local_window_size=(before, 0), **options)
+
+    out, lse = map(np.asarray, jit(attend)(arrays, np.int32(20)))
+    Case(case.arguments).assert_close({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("dtype", [E4M3, jnp.int8])
+def test_a_quantized_cache_refuses_a_gradient_unless_it_is_frozen(dtype):
+    x = normal((1, 8, 2, 16))
+
+    def gradient(freeze):
+        def loss(x):
+            return pk.flash_attention(x, freeze(pk.quantize(x, dtype, PER_TOKEN)), x).sum()
+
+        return jax.eval_shape(jax.grad(loss), x)
+
+    with pytest.raises(TypeError, match=r"Quantized key is not differentiable.*stop_gradient"):
+        gradient(lambda key: key)
+    assert gradient(jax.lax.stop_gradient).shape == x.shape
 
 
 def test_sequences_share_pages_and_their_gradients_add_up():
