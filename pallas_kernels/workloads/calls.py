@@ -136,6 +136,8 @@ class Attention(Call):
             raise ValueError(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
         if self.documents and self.queries != self.keys:
             raise ValueError("documents need as many queries as keys.")
+        if self.dense_mask and not self.documents:
+            raise ValueError("dense_mask needs documents.")
         if self.page_size and self.keys % self.page_size:
             raise ValueError(f"keys={self.keys} must be a multiple of page_size={self.page_size}.")
         if self.page_size and (self.backward or self.bias or self.alibi or self.documents):
@@ -281,6 +283,8 @@ class Matmul(Call):
             raise ValueError("groups goes with no option but dtype and backward.")
         if self.gated and (self.bias or self.residual or not self.activation):
             raise ValueError("gated needs an activation, and takes no bias or residual.")
+        if self.scale_block and not (self.lhs_dtype or self.rhs_dtype):
+            raise ValueError("scale_block needs lhs_dtype or rhs_dtype.")
         if self.transposed and has_epilogue:
             raise ValueError("transposed cannot go with bias, activation, gated or residual.")
 

@@ -2,44 +2,54 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.calls import Attention, Call, Matmul
 
-_NESTED = ("text_config", "llm_config", "language_config", "vision_config")
-_UNGATED = (
-    "gpt2",
-    "gpt_neo",
-    "gptj",
-    "gpt_bigcode",
-    "bloom",
-    "falcon",
-    "opt",
-    "mpt",
-    "starcoder2",
-    "whisper",
+_LANGUAGE_PARTS = ("text_config", "llm_config", "language_config")
+_UNGATED = re.compile(
+    r"gpt2|gpt_neox?|gptj|gpt_bigcode|bloom|falcon|opt|mpt|starcoder2|whisper|phi|m?t5|m?bart|codegen|nemotron"
 )
-_ENCODERS = ("bert", "roberta", "distilbert", "vit", "deit", "dinov2", "siglip", "clip")
+_ENCODERS = re.compile(r".*bert.*|(vit|deit|beit|dinov\d|siglip|clip|electra|mpnet|esm).*")
+_TIED = re.compile(
+    r"gemma.*|gpt2|gpt_neo|gpt_bigcode|bloom|falcon|opt|mpt|starcoder2|whisper|t5|m?bart|cohere2?"
+)
+"""Families whose logits use the embedding, unless the config says otherwise."""
 
 _KEYS = {
     "width": ("hidden_size", "n_embd", "d_model", "n_embed", "dim"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads"),
-    "kv_heads": ("num_key_value_heads", "num_kv_heads", "n_head_kv"),
-    "dim": ("head_dim", "d_kv"),
-    "mlp": ("intermediate_size", "n_inner", "ffn_dim", "d_ff", "ffn_hidden_size", "hidden_dim"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num"),
+    "dim": ("head_dim", "d_kv", "kv_channels"),
+    "mlp": (
+        "intermediate_size",
+        "n_inner",
+        "ffn_dim",
+        "d_ff",
+        "ffn_hidden_size",
+        "hidden_dim",
+        "decoder_ffn_dim",
+    ),
     "expert_mlp": ("moe_intermediate_size",),
-    "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
-    "experts_per_token": ("num_experts_per_tok", "experts_per_token"),
-    "vocabulary": ("vocab_size",),
+    "experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "experts_per_token": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k"),
+    "vocabulary": ("vocab_size", "padded_vocab_size"),
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "window": ("sliding_window",),
-    "positions": ("max_position_embeddings", "n_positions"),
+    "positions": ("max_position_embeddings", "n_positions", "max_seq_len"),
 }
 """What each size is called in the configs of different model families."""
 _ZERO_IS_NONE = ("experts", "experts_per_token", "expert_mlp", "window")
-_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
+_ACTIVATION_KEYS = (
+    "hidden_activation",
+    "hidden_act",
+    "activation_function",
+    "feed_forward_proj",
+    "activation",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,12 +81,7 @@ class Model:
 
     @classmethod
     def from_config(cls, outer: Mapping[str, Any]) -> Self:
-        nested: Mapping[str, Any] = next(
-            (outer[name] for name in _NESTED if isinstance(outer.get(name), dict)), {}
-        )
-        config = {
-            name: value for part in (outer, nested) for name, value in part.items() if value is not None
-        }
+        config = _flattened(outer)
         keys = {ours: key for ours, names in _KEYS.items() for key in names[::-1] if key in config}
         keys = {ours: key for ours, key in keys.items() if config[key] != 0 or ours not in _ZERO_IS_NONE}
         found = {ours: reading.size(config[key], key) for ours, key in keys.items()}
@@ -84,8 +89,10 @@ class Model:
             if needed not in found:
                 raise ValueError(f"it lacks {_KEYS[needed][0]!r}, so it is not a whole transformer's config.")
         family = str(config.get("model_type", "")).lower()
-        is_encoder = family.startswith(_ENCODERS)
-        activation = next((config[key] for key in _ACTIVATION_KEYS if key in config), "silu")
+        is_encoder = bool(_ENCODERS.fullmatch(family))
+        gated = family == "modernbert" or not (is_encoder or _UNGATED.fullmatch(family))
+        usual = "silu" if gated else "gelu"
+        activation = str(next((config[key] for key in _ACTIVATION_KEYS if key in config), usual)).lower()
         dtype_key = next((key for key in ("dtype", "torch_dtype") if key in config), None)
         cap = config.get("attn_logit_softcapping")
         return cls(
@@ -101,10 +108,10 @@ class Model:
             soft_cap=reading.positive(cap, "attn_logit_softcapping") if cap else None,
             sinks=family == "gpt_oss",
             causal=not is_encoder,
-            gated=not (is_encoder or family.startswith(_UNGATED) or family in ("phi", "t5")),
-            activation=next((name for name in ("gelu", "relu") if name in str(activation).lower()), "silu"),
+            gated=gated or activation.startswith("gated"),
+            activation=next((name for name in ("gelu", "relu") if name in activation), "silu"),
             tied_embedding=reading.flag(
-                config.get("tie_word_embeddings", family.startswith(("gemma", "gpt2"))), "tie_word_embeddings"
+                config.get("tie_word_embeddings", bool(_TIED.fullmatch(family))), "tie_word_embeddings"
             ),
             dtype=reading.dtype_name(config[dtype_key], dtype_key, reading.WIDE_DTYPES)
             if dtype_key
@@ -169,6 +176,15 @@ class Model:
         return [*self.attentions(batch, 1, keys), *self.products(batch).values()] if self.causal else []
 
 
+def _flattened(outer: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the language model, or of the vision model if there is no other."""
+    has_own_sizes = any(outer.get(key) is not None for key in _KEYS["heads"])
+    names = _LANGUAGE_PARTS if has_own_sizes else (*_LANGUAGE_PARTS, "vision_config")
+    nested: Mapping[str, Any] = next((outer[name] for name in names if isinstance(outer.get(name), dict)), {})
+    sections = [outer[name] for name in ("attn_config", "ffn_config") if isinstance(outer.get(name), dict)]
+    return {name: x for part in (*sections, outer, nested) for name, x in part.items() if x is not None}
+
+
 def _head_sizes(config: Mapping[str, Any], found: Mapping[str, int]) -> dict[str, Any]:
     heads, width = found["heads"], found["width"]
     shares_one = config.get("multi_query") is True and not config.get("new_decoder_architecture")
@@ -190,7 +206,7 @@ def _windows(config: Mapping[str, Any], family: str, window: int | None) -> tupl
         return tuple(
             dict.fromkeys(window if "sliding" in str(kind) else None for kind in config["layer_types"])
         )
-    return (window, None) if family.startswith(("gemma", "gpt_oss")) else (window,)
+    return (window, None) if family.startswith(("gemma", "gpt_oss", "cohere2")) else (window,)
 
 
 def _patches(config: Mapping[str, Any]) -> int | None:

@@ -99,12 +99,21 @@ def read_object(path: Path) -> dict[str, Any]:
         raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise ValueError(f"it is not valid JSON at {place}: {error.msg}.") from None
+        raise ValueError(f"it is not valid JSON at {place}: {_syntax_fault(error)}.") from None
     except RecursionError:
         raise ValueError("it is nested too deeply.") from None
     if not isinstance(document, dict):
         raise ValueError(f"it must hold a JSON object, not {document!r:.40}.")
     return document
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "remove the comma after the last item"
+    return f"{error.msg}, found {after[:20]!r}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import pytest
 
 from pallas_kernels.workloads import files, reading
 from pallas_kernels.workloads.calls import Attention, Matmul
+from pallas_kernels.workloads.models import Model
 
 TUNING = pathlib.Path(__file__).parents[2] / "tuning"
 CONFIG = {
@@ -51,6 +52,7 @@ def test_a_config_gives_one_layers_calls_and_the_logits(read):
         CONFIG | {"hidden_size": "512", "vocab_size": 1000.0},
         {"model_type": "llava", "text_config": CONFIG, "vision_config": {"hidden_size": 64}},
         {"model_type": "llava", "torch_dtype": "float16", "text_config": CONFIG | {"torch_dtype": None}},
+        CONFIG | {"vision_config": {"model_type": "qwen2_vl", "hidden_size": 64, "intermediate_size": 96}},
         {"model": CONFIG},
     ],
 )
@@ -64,6 +66,9 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
         (b"", "it is empty"),
         (b'{"hidden_size": 512,\n}', "not valid JSON at line"),
         ('{"name": "café"}'.encode("latin-1"), "Save the file as UTF-8"),
+        (b'{"tokens": [1, 2,]}', "remove the comma"),
+        (b"{\n// Ours\n}", "line 2, column 1: JSON has no comments"),
+        ({"calls": [{"op": "matmul", "m": 1, "n": 1, "k": 1, "scale_block": 1}]}, "scale_block needs"),
         (b"[]", "must hold a JSON object"),
         (b'{"hidden_size": 1, "hidden_size": 2}', "'hidden_size' twice"),
         ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, "lacks 'num_attention_heads'"),
@@ -83,6 +88,25 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, cause)
     with pytest.raises(ValueError, match=r"config\.json: ") as raised:
         read(content)
     assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "want"),
+    [
+        ({"model_type": "xlm-roberta"}, {"causal": False, "gated": False, "activation": "gelu"}),
+        ({"model_type": "bloom"}, {"gated": False, "activation": "gelu", "tied_embedding": True}),
+        ({"model_type": "falcon_h1"}, {"gated": True, "activation": "silu"}),
+        ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, {"gated": True, "activation": "gelu"}),
+        ({"model_type": "chatglm", "multi_query_group_num": 2}, {"kv_heads": 2}),
+        (
+            {"attn_config": {"kv_n_heads": 2}, "ffn_config": {"moe_num_experts": 16, "moe_top_k": 4}},
+            {"kv_heads": 2, "experts": 16, "experts_per_token": 4},
+        ),
+    ],
+)
+def test_model_families(config, want):
+    model = Model.from_config({"hidden_size": 512, "num_attention_heads": 8} | config)
+    assert {name: getattr(model, name) for name in want} == want
 
 
 def test_a_huge_file_is_refused_without_being_parsed(read, monkeypatch):
