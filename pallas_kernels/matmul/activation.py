@@ -18,6 +18,18 @@ type Faster = Mapping[str, Callable[..., jax.Array]]
 _MOVES = frozenset({"broadcast_in_dim", "reshard", "pvary"})
 """Steps that appear on arrays but not on scalars, and change no value."""
 
+_POINTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
+    cbrt ceil clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp
+    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max
+    min mul name ne neg nextafter not one_minus_square or polygamma population_count pow real reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor zeta pvary reshard""".split()  # noqa: SIM905
+)
+_CALLS = frozenset(
+    {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "cond"}
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
@@ -79,7 +91,12 @@ def trace_activation(
         raise TypeError(f"activation must be a function such as jax.nn.gelu, not {function!r}.")
 
     def in_same_dtype(x: jax.Array) -> jax.Array:
-        return jnp.asarray(function(x)).astype(x.dtype)
+        value = jnp.asarray(function(x))
+        if jnp.iscomplexobj(value) and not jnp.iscomplexobj(x):
+            raise TypeError(
+                f"activation turned {x.dtype} into {value.dtype}. Apply it to the result instead."
+            )
+        return value.astype(x.dtype)
 
     whole = jax.make_jaxpr(in_same_dtype)(product)
     if whole.out_avals[0].shape != product.shape:
@@ -87,29 +104,64 @@ def trace_activation(
             f"activation must keep its argument's shape, but turned {product.shape} into "
             f"{whole.out_avals[0].shape}. Apply it to the result instead."
         )
-    if whole.effects or any(jnp.ndim(x) for x in whole.consts):
+    if whole.effects or not _is_pointwise(whole.jaxpr):
         return None
+
+    def pulled_back(x: jax.Array) -> jax.Array:
+        return jax.vjp(in_same_dtype, x)[1](x)[0]
+
+    element = product.update(shape=(), sharding=product.sharding.update(spec=jax.P()))
     try:
-        element = product.update(shape=(), sharding=product.sharding.update(spec=jax.P()))
         scalar = jax.make_jaxpr(in_same_dtype)(element)
-    except (IndexError, TypeError, ValueError):
-        return None  # It needs an axis.
-    # `x - x.mean()` also runs on a scalar, but not by the same steps.
-    if list(_steps(scalar.jaxpr)) != list(_steps(whole.jaxpr)):
+        traces = [(whole, scalar)]
+        if any(name == "custom_vjp_call" for name, _ in _steps(whole.jaxpr)):
+            # Its rule may see the whole cotangent, as one that clips a gradient's norm does.
+            traces.append((jax.make_jaxpr(pulled_back)(product), jax.make_jaxpr(pulled_back)(element)))
+    except Exception:  # It ran on the array, so it needs an axis. After the kernel, any function is right.
         return None
+    for on_array, on_scalar in traces:
+        # `x / x.size` is pointwise and also runs on a scalar, but not by the same steps.
+        if not _is_pointwise(on_array.jaxpr) or list(_steps(on_array.jaxpr)) != list(_steps(on_scalar.jaxpr)):
+            return None
     jaxpr = scalar.jaxpr.replace(constvars=[], invars=[*scalar.jaxpr.invars, *scalar.jaxpr.constvars])
     return Activation(str(jaxpr), core.ClosedJaxpr(jaxpr, [])), [jnp.asarray(x) for x in scalar.consts]
 
 
+def _is_pointwise(jaxpr: core.Jaxpr) -> bool:
+    """Whether each step treats every element alike and on its own. An unknown primitive does not."""
+
+    def has_axes(atoms: Sequence[Any]) -> bool:
+        return any(getattr(atom.aval, "shape", ()) for atom in atoms)
+
+    def is_pointwise(equation: core.JaxprEqn) -> bool:
+        name = equation.primitive.name
+        if has_axes([atom for atom in equation.invars if isinstance(atom, core.Literal)]):
+            return False
+        if name in _POINTWISE or not has_axes([*equation.invars, *equation.outvars]):
+            return True
+        if name == "broadcast_in_dim":
+            return not has_axes(equation.invars)
+        return name in _CALLS and all(map(_is_pointwise, core.jaxprs_in_params(equation.params)))
+
+    return not has_axes(jaxpr.constvars) and all(map(is_pointwise, jaxpr.eqns))
+
+
 def _steps(jaxpr: core.Jaxpr) -> Iterator[tuple[str, str]]:
-    """Each primitive with whatever names an axis or may come from a size."""
+    """Each primitive with the numbers that it is given, since they may come from a size."""
+    broadcast: dict[Any, str | None] = {}
+
+    def number(atom: Any) -> str | None:
+        return str(atom.val) if isinstance(atom, core.Literal) else broadcast.get(atom)
+
     for equation in jaxpr.eqns:
-        if equation.primitive.name not in _MOVES:
-            literals = [atom.val for atom in equation.invars if isinstance(atom, core.Literal)]
-            is_select = equation.primitive.name == "select_n"  # It takes literals only when they are scalars.
-            yield equation.primitive.name, str(([] if is_select else literals, equation.params.get("axes")))
+        if equation.primitive.name in _MOVES:
+            broadcast[equation.outvars[0]] = number(equation.invars[0])
+            continue
+        settings = [x for x in equation.params.values() if isinstance(x, int | float)]
+        yield equation.primitive.name, str((list(map(number, equation.invars)), settings))
         for inner in core.jaxprs_in_params(equation.params):
             yield from _steps(inner)
+    yield "return", str(list(map(number, jaxpr.outvars)))
 
 
 def _bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:

@@ -100,6 +100,13 @@ def test_gated(implementation):
         lambda x: x - x.mean(),
         lambda x: x / x.size,
         lambda x: x * np.arange(6, dtype="f")[None],
+        jnp.flip,
+        lambda x: jnp.roll(x, 1),
+        lambda x: jnp.cumsum(x).reshape(x.shape),
+        lambda x: x + lax.iota("float32", x.size).reshape(x.shape),
+        lambda x: jnp.tanh(x) ** x.ndim,
+        lambda x: lax.select(x > 0, x, jnp.full_like(x, x.size)),
+        lambda x: x * {2: 0.5}[x.ndim],
     ],
 )
 def test_activation_that_is_not_elementwise_sees_the_whole_result(activation):
@@ -107,6 +114,23 @@ def test_activation_that_is_not_elementwise_sees_the_whole_result(activation):
     want = activation(jnp.matmul(a, b, precision="highest")) + residual
     got = pk.matmul(a, b, activation=activation, residual=residual, precision="highest")
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_the_usual_activations_are_fused():
+    names = "celu elu gelu hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu silu softplus"
+    others = [functools.partial(jax.nn.gelu, approximate=False), lambda x: jnp.where(x > 0, x**2, 0)]
+    for activation in [*(getattr(jax.nn, name) for name in names.split()), *others]:
+        (choice,) = record(functools.partial(pk.matmul, activation=activation), A, B)
+        assert choice.problem.activation is not None, activation
+
+
+def test_a_custom_gradient_that_is_not_elementwise_sees_the_whole_cotangent():
+    a, b = f32((5, 8)), f32((8, 6))
+    normalized = jax.custom_vjp(lambda x: x)
+    normalized.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.sqrt((g * g).sum()),))
+    with jax.default_matmul_precision("highest"):
+        got = jax.grad(lambda a: pk.matmul(a, b, activation=normalized).sum())(a)
+    np.testing.assert_allclose(got, np.ones((5, 6)) @ b.T / np.sqrt(30), atol=1e-5)
 
 
 def test_activation_keeps_its_own_derivative_and_its_closure_gets_one():
@@ -264,6 +288,7 @@ A, B = normal((4, 8)), normal((8, 6))
         (lambda: pk.matmul(A, B, activation=jnp.sum), ValueError, "must keep its argument's shape"),
         (lambda: pk.matmul(A.astype("i"), B.astype("i"), activation=jnp.tanh), TypeError, "floating result"),
         (lambda: pk.matmul(A.astype("i"), B.astype("i"), bias=0.5), TypeError, "bias is float32"),
+        (lambda: pk.matmul(A, B, activation=lambda x: x.astype("F")), TypeError, "into complex64"),
         (lambda: pk.matmul(A, B, config={"backward": {}}), ValueError, "lhs_gradient"),
         (lambda: pk.matmul(A, B, implementation="cudnn"), ValueError, "no matmul kernel"),
         (lambda: pk.gated_matmul(A, B, B[:, :4]), ValueError, "must be alike"),
