@@ -66,6 +66,11 @@ class Factor:
 
 def as_operand(name: str, x: ArrayLike | Quantized) -> Operand:
     if isinstance(x, Quantized):
+        if x.dtype.itemsize > 1:  # They are multiplied in the other operand's dtype, which must hold them.
+            raise TypeError(
+                f"{name} is Quantized with {x.dtype} values, but they must have 8 bits or fewer. Cast them "
+                "to the dtype that they were quantized to, or pass its .dequantize()."
+            )
         return jax.tree.map(jnp.asarray, x.checked())
     if not hasattr(x, "shape") and not hasattr(x, "__jax_array__") and not jnp.isscalar(x):
         raise TypeError(f"{name} must be an array or a Quantized, not {type(x).__name__}.")
@@ -201,6 +206,8 @@ def _common_dtype(lhs: Operand, rhs: Operand, result: jnp.dtype) -> jnp.dtype | 
 
 
 def _addend(name: str, x: ArrayLike, result: Any) -> jax.Array:
+    if isinstance(x, Quantized):
+        raise TypeError(f"{name} cannot be Quantized. Pass its .dequantize() instead.")
     x = jnp.asarray(x)
     sizes = zip(reversed(x.shape), reversed(result.shape), strict=False)
     if x.ndim > len(result.shape) or any(size not in (1, full) for size, full in sizes):

@@ -1,5 +1,6 @@
 """Arrays stored in few bits, with one scale for each block of elements."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Sequence
@@ -90,9 +91,13 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: Sequence[int | None]) 
 
     The scales are float32. A block that holds a NaN or an infinity dequantizes to NaN.
     """
-    x, dtype = jnp.asarray(x), jnp.dtype(dtype)
-    if dtype not in FORMATS:
+    if isinstance(x, Quantized):
+        raise TypeError("x is already Quantized. To change its dtype or blocks, pass its .dequantize().")
+    with contextlib.suppress(TypeError):
+        dtype = jnp.dtype(dtype)
+    if not isinstance(dtype, jnp.dtype) or dtype not in FORMATS:
         raise TypeError(f"dtype must be one of {', '.join(f.name for f in FORMATS)}, not {dtype}.")
+    x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating, not {x.dtype}. Wrap quantized values in Quantized instead.")
     block, wide = _checked_block(block_shape, x.shape), x.astype(jnp.float32)

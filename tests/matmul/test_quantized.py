@@ -87,6 +87,10 @@ X = normal((4, 8))
     ("call", "error", "message"),
     [
         (lambda: pk.quantize(X, "float16", (1, 8)), TypeError, "dtype must be one of"),
+        (lambda: pk.quantize(X, "fp8", (1, 8)), TypeError, "dtype must be one of"),
+        (lambda: pk.quantize(pk.quantize(X, "int8", (1, 8)), "int4", (1, 8)), TypeError, "already Quantized"),
+        (lambda: pk.matmul(X, X.T, bias=pk.quantize(X, "int8", (1, 8))), TypeError, "bias cannot be"),
+        (lambda: pk.matmul(X.T, pk.Quantized(X.astype("i"), 1.0, (4, 8))), TypeError, "8 bits or fewer"),
         (lambda: pk.quantize(X.astype("int8"), "int8", (1, 8)), TypeError, "x must be floating"),
         (lambda: pk.quantize(X, "int8", (8,)), ValueError, "block_shape is"),
         (lambda: pk.quantize(X, "int8", (0, 8)), ValueError, "block_shape is"),
