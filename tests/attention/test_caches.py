@@ -314,3 +314,12 @@ def test_the_size_of_the_pool_is_no_part_of_the_tuning_key():
 
     assert signature(*pool(pages=6)) == signature(*pool(pages=60))
     assert signature(*pool())["page_size"] == 16
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "ragged")) for name in CORE]
+)
+def test_hopper_lowers_for_the_card(name):
+    """The interpreter stands in for all inline Mosaic code, so `test_hopper` never traces it."""
+    case, knobs = CORE[name]
+    assert "mosaic_gpu" in offline.lower_for(*case.program("hopper", **knobs)).as_text()
