@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, memref, vector
 
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter
 from pallas_kernels.hardware.hopper.launch import Ref
 
@@ -22,7 +23,7 @@ def gather(source: Ref, positions: jax.Array, layout: Any) -> jax.Array:
         return source[...][positions]
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout),
+        arg_types=(compat.read_only_ref_type(), layout),
         return_type=plgpu.ShapeDtypeStruct(positions.shape, source.dtype, layout),
     )
     def load(_: Any, ref: ir.Value, places: mgpu.FragmentedArray) -> Any:
