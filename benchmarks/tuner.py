@@ -30,6 +30,7 @@ from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
 from pallas_kernels.tuner.compiling import compile_candidate
+from pallas_kernels.tuner.lookup import Question
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.outcome import Outcome
 from pallas_kernels.tuner.search import Breadth, Search
@@ -64,9 +65,13 @@ def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list
     return [round(watch.median, 2) for watch in watches]
 
 
+def _title(question: Question) -> str:
+    return Outcome.of(question, status="skipped").title
+
+
 def compare_searches(call: Call, grid: Outcome, link: pool.Link) -> dict[str, Any]:
     """The online search and the last race share their executables, but no timing."""
-    question = next(each for each in questions_of(call, None) if Outcome.of(each).title == grid.title)
+    question = next(each for each in questions_of(call, None) if _title(each) == grid.title)
     problem, chip, compiler = question.problem, question.chip, functools.cache(compile_candidate)
     quick = Search(question, "quick", link, compiler=compiler).run(threads=1)
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
@@ -226,7 +231,7 @@ def run_job(job: tuple[Any, ...], link: pool.Link) -> Any:
 
 def sweep_unseen(breadth: Breadth, workers: int) -> Iterator[tuple[Call, Outcome]]:
     """The grid's outcome for each problem, from a sweep that shares the large grids among the workers."""
-    calls = {Outcome.of(each).title: call for call in UNSEEN for each in questions_of(call, None)}
+    calls = {_title(each): call for call in UNSEEN for each in questions_of(call, None)}
     with tempfile.TemporaryDirectory() as folder:
         sweep = Sweep(
             calls=UNSEEN, results=store.at(Path(folder)), search=breadth, workers=workers, force=True
