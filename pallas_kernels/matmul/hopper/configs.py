@@ -31,6 +31,7 @@ _MOST_ACCUMULATORS = {1: 192, 2: 208, 3: 128}
 _MOST_STAGES = 12
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _BANDS = (4, 8, 16)
+_LEAD = 3
 
 
 @functools.lru_cache(maxsize=1024)
@@ -126,5 +127,13 @@ def _variants(plan: Plan) -> Iterator[HopperConfig]:
         band = min(16, 2048 // (config.block_m * along_m))
         band = 1 << band.bit_length() - 1
         yield dataclasses.replace(
-            config, cluster_m=along_m, cluster_n=along_n, band=band, defers_stores=defers
+            config, cluster_m=along_m, cluster_n=along_n, band=band, defers_stores=defers, lead=_lead(plan)
         )
+
+
+def _lead(plan: Plan) -> int:
+    """The leader runs on what the ring holds, so the ring must be deeper, and a tile deeper than the ring."""
+    config, problem = plan.config, plan.problem
+    shares_tiles = config.consumers == 2 and not config.ping_pong and not plan.promotes
+    has_room = problem.ragged != "k" and _LEAD < config.stages and plan.steps > config.stages + 4
+    return _LEAD if shares_tiles and has_room else 0

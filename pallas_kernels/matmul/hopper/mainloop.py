@@ -77,14 +77,11 @@ class _Block:
         return self.schedule.work(self.refs, self.first_tile + number * self.clusters, self.rank)
 
     def _produce(self) -> None:
-        zigzag = self.plan.config.zigzag
-
         def load_tile(number: jax.Array, item: jax.Array) -> jax.Array:
             work = self._work(number)
 
             def load_step(step: jax.Array, _: None) -> None:
-                position = jnp.where(number & 1 == 1, work.steps - 1 - step, step) if zigzag else step
-                depth = work.depth + position * self.plan.block_k
+                depth = work.depth + step * self.plan.block_k
                 boxes = functools.partial(self.steps.boxes, self.buffers, self.refs, work, depth)
                 self.pipeline.fill(item + step, number & (self.plan.teams - 1), boxes)
 
@@ -162,5 +159,5 @@ class _Block:
                 chore()
         total = lax.fori_loop(peeled, work.steps, step, total)
         if lead:
-            wave_on(member == 0)
+            wave_on(jnp.equal(member, 0))
         return total

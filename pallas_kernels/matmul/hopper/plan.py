@@ -36,8 +36,6 @@ class HopperConfig:
     stages: int = 4
     band: int = 8
     """Tiles are taken column by column within so many rows of clusters, so that they meet in L2."""
-    zigzag: bool = False
-    """Every other round of tiles runs through k backwards, and so starts with what L2 still holds."""
     splits: int = 1
     """Parts of k that are multiplied separately, and then added in a fixed order."""
     defers_stores: bool = False
