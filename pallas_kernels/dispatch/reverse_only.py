@@ -32,8 +32,8 @@ def _guard_jvp(operation: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 def _refuse(*_: Any, operation: str) -> NoReturn:
     raise TypeError(
-        f"The {operation} kernels have a first reverse-mode derivative only. For forward mode or higher "
-        "derivatives, pass implementation='xla'."
+        f"The {operation} kernels have no forward mode, which jax.jvp, jax.jacfwd and jax.hessian need. "
+        "Pass implementation='xla'."
     )
 
 

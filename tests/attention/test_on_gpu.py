@@ -57,9 +57,10 @@ def test_more_than_2_to_the_31_elements(implementation):
     case.assert_close(jax.device_get(jax.jit(last_of_many)(*arguments)))
 
 
-@each_kernel
-def test_a_mask_of_more_than_2_to_the_31_elements(implementation):
-    length, main = 46400, inputs(1, 46400, heads=1, dim=16)
+@pytest.mark.parametrize(("implementation", "length"), [("hopper", 46400), ("triton", 65600)])
+def test_a_mask_of_more_than_2_to_the_31_elements(implementation, length):
+    """The Triton kernel refuses masks between that and 2^32."""
+    main = inputs(1, length, heads=1, dim=16)
 
     def last_rows(main):
         mask = jax.lax.optimization_barrier(

@@ -211,15 +211,25 @@ def test_a_batch_longer_than_a_grid_axis():
     assert_accurate(product, implementation="hopper")
 
 
-@pytest.mark.gpu
-def test_float8_sums_a_long_contraction_as_well_as_xla():
-    lhs, rhs = float8(256, 256, 8192, (None, None), (None, None)).arguments
+def float8_error(lhs, rhs, **options):
     truth = np.asarray(lhs.dequantize(), "d") @ np.asarray(rhs.dequantize(), "d").T
+    got = pk.dot_general(lhs, rhs, NT, preferred_element_type=jnp.float32, **options)
+    return np.linalg.norm(np.asarray(got) - truth) / np.linalg.norm(truth)
 
-    def error(**options):
-        got = pk.dot_general(lhs, rhs, NT, preferred_element_type=jnp.float32, **options)
-        return np.linalg.norm(np.asarray(got) - truth) / np.linalg.norm(truth)
 
-    for precision in (None, "highest"):
-        ours = error(implementation="hopper", precision=precision, config={"forward": {"splits": 1}})
-        assert ours <= max(2 * error(implementation="xla", precision=precision), 3e-4 if precision else 2**-8)
+UNSPLIT = {"implementation": "hopper", "config": {"forward": {"splits": 1}}}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "floor"), [(None, 2**-8), ("highest", 3e-4)])
+def test_float8_sums_a_long_contraction_as_well_as_xla(precision, floor):
+    factors = [pk.quantize(normal((256, 8192), seed=seed), E4M3, (None, None)) for seed in (0, 1)]
+    theirs = float8_error(*factors, implementation="xla", precision=precision)
+    assert float8_error(*factors, precision=precision, **UNSPLIT) <= max(2 * theirs, floor)
+
+
+@pytest.mark.gpu
+def test_a_higher_precision_keeps_float8_terms_of_one_sign():
+    """The diagonal is a sum of squares, where what the tensor cores cut off does not cancel."""
+    x = pk.quantize(normal((256, 8192)), E4M3, (None, None))
+    assert float8_error(x, x, precision="highest", **UNSPLIT) <= 2**-8

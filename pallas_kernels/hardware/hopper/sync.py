@@ -51,7 +51,8 @@ def wave_on(is_due: jax.Array) -> None:
 
 def _named_barrier_if(is_due: jax.Array, action: str) -> None:
     """Under a predicate, because a branch would make ptxas wait for the wgmmas in flight."""
-    text = f"{{ .reg .pred p; setp.ne.s32 p, $0, 0; @p bar.{action} {_WAY_BARRIER}, {_TWO_WARPGROUPS}; }}"
+    barrier = f"bar.{action} {_WAY_BARRIER}, {_TWO_WARPGROUPS}"
+    text = f"{{ .reg .pred p; setp.ne.s32 p, $0, 0; @p {barrier}; }}"
     if not interpreter.is_active():
         ptx.call(lambda _, flag: ptx.emit(text, flag) or None, indices=[is_due])
 

@@ -11,7 +11,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import unpack
 from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.matmul.hopper import cost
-from pallas_kernels.matmul.hopper.mainloop import shared_bytes
+from pallas_kernels.matmul.hopper.mainloop import MOST_DEFERRING_STEPS, shared_bytes
 from pallas_kernels.matmul.hopper.output import deferrable_stores
 from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_unpack
 from pallas_kernels.matmul.problem import MatmulProblem
@@ -135,5 +135,7 @@ def _lead(plan: Plan) -> int:
     """The leader runs on what the ring holds, so the ring must be deeper, and a tile deeper than the ring."""
     config, problem = plan.config, plan.problem
     shares_tiles = config.consumers == 2 and not config.ping_pong and not plan.promotes
-    has_room = problem.ragged != "k" and _LEAD < config.stages and plan.steps > config.stages + 4
+    has_room = (
+        problem.ragged != "k" and config.stages > _LEAD and plan.steps > config.stages + MOST_DEFERRING_STEPS
+    )
     return _LEAD if shares_tiles and has_room else 0

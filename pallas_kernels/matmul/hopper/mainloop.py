@@ -21,7 +21,7 @@ from pallas_kernels.matmul.hopper.schedule import Work, schedule_of
 from pallas_kernels.matmul.hopper.steps import steps_of
 
 _MOST_STORE_BUFFERS = 4
-_MOST_DEFERRING_STEPS = 4
+MOST_DEFERRING_STEPS = 4
 
 
 def multiply(plan: Plan, chip: Chip, inputs: Arrays) -> dict[str, jax.Array]:
@@ -152,7 +152,7 @@ class _Block:
             return total
 
         sure_steps = work.steps if isinstance(work.steps, int) else 1
-        peeled, total = max(1, min(len(chores), sure_steps, _MOST_DEFERRING_STEPS)), None
+        peeled, total = max(1, min(len(chores), sure_steps, MOST_DEFERRING_STEPS)), None
         for number in range(peeled):
             total = step(number, total)
             for chore in chores[number * len(chores) // peeled : (number + 1) * len(chores) // peeled]:
