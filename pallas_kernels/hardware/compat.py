@@ -116,6 +116,7 @@ def interpreter_threads_on(device: Any) -> Iterator[None]:
     def run_on_device(*args: Any) -> None:
         with jax.default_device(device):
             original(*args)
+            jax.effects_barrier()  # JAX takes a warpgroup for finished as soon as it is dispatched.
 
     thread_map._run_jaxpr = run_on_device  # type: ignore[assignment]
     try:
