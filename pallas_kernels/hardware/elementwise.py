@@ -115,6 +115,9 @@ def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
         for number, results in enumerate(others, start=1):
             first = [lax.select(index == number, new, old) for new, old in zip(results, first, strict=True)]
         return first
+    if equation.primitive.name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
+        filler: Any = equation.outvars[0].aval
+        return [np.zeros(filler.shape, filler.dtype)]
     body = (_CALLS | _CALLS_WITH_DERIVATIVE).get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
