@@ -36,6 +36,8 @@ from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
 
 MAIN_OPERANDS = ("query", "key", "value")
 STATISTICS = ("log_sum", "row_max")
+_SAME_FOR_ALL_HEADS = ("query_lengths", "key_lengths", "query_offset", "query_segments", "key_segments")
+"""Kernels count on that, so `vmap` must not fold an axis of these into the heads."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,7 +134,7 @@ class AttentionProblem(Problem):
         if name in (*MAIN_OPERANDS, "out"):
             return ("batch", None, "heads", None)
         rank = 3 if name in STATISTICS else self.inputs[name].ndim
-        return ("batch", "heads", *[None] * (rank - 2))
+        return ("batch", None if name in _SAME_FOR_ALL_HEADS else "heads", *[None] * (rank - 2))
 
     def broadcasts(self, name: str) -> bool:
         return name in self.side_operands

@@ -11,7 +11,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.attention import scores
 from pallas_kernels.dispatch.recording import record
-from tests.attention.harness import SMALL_BLOCKS, Case, implementations, inputs, ints, jit, normal
+from tests.attention.harness import PALLAS, SMALL_BLOCKS, Case, implementations, inputs, ints, jit, normal
 
 QUERY, KEY, VALUE = inputs(2, 70, heads=2, kv_heads=1, dim=8, dtype=np.float32).values()
 BOTH_PATHS = pytest.mark.parametrize("implementation", ["xla", None])
@@ -131,6 +131,41 @@ def test_vmap_equals_a_loop(implementation):
     for i in range(2):
         expected = Case(case.arguments | {"query": queries[:, i], "key_value_seq_lengths": lengths[i]})
         expected.assert_close({name: np.asarray(x)[i] for name, x in results.items()})
+
+
+MAPPED_OPTIONS = {
+    "key_value_seq_lengths": np.int32([[40, 9], [5, 23]]),
+    "query_offset": np.int32([[3, 30], [20, 0]]),
+    "scale": np.float32([0.1, 0.3]),
+    "sinks": normal((2, 4)),
+    "mask": normal((2, 2, 1, 1, 40)) > 0,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", PALLAS)
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("kv_heads", [1, 2], ids=["folded into heads", "folded into the batch"])
+@pytest.mark.parametrize("name", MAPPED_OPTIONS)
+def test_vmap_over_the_query_and_one_option(name, kv_heads, queries, implementation):
+    fixed = inputs(2, queries, 40, heads=4, kv_heads=kv_heads) | {"is_causal": True, "query_offset": 30}
+    mapped = {"query": np.stack([fixed["query"], -fixed["query"]]), name: MAPPED_OPTIONS[name]}
+    outs = jit(jax.vmap(lambda own: pk.flash_attention(**fixed | own, implementation=implementation)))(mapped)
+    for i, out in enumerate(np.asarray(outs)):
+        Case(fixed | {name: np.asarray(x[i]) for name, x in mapped.items()}).assert_close({"out": out})
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_vmap_leaves_lengths_and_offsets_the_same_for_all_heads(queries):
+    """With one key head, the heads are the cheapest axis to fold into."""
+
+    def one(query, lengths):
+        options = {"is_causal": True, "query_offset": lengths, "key_value_seq_lengths": lengths}
+        return pk.flash_attention(query, main["key"], main["value"], **options)
+
+    main = inputs(2, queries, 400, kv_heads=1)
+    (choice,) = record(jax.vmap(one, (1, 0)), np.stack([main["query"]] * 3, 1), np.ones((3, 2), np.int32))
+    assert [choice.problem.inputs[name].shape[1] for name in ("key_lengths", "query_offset")] == [1, 1]
 
 
 @BOTH_PATHS
