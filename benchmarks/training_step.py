@@ -28,6 +28,7 @@ import pallas_kernels as pk
 from benchmarks.step_models import Architecture, Kernels, Model, Ours, Stock
 from pallas_kernels.bench import peers
 from pallas_kernels.bench.results import circumstances
+from pallas_kernels.tuner.store import write_atomically
 
 LLAMA_3_8B = Architecture(
     width=4096, heads=32, kv_heads=8, dim=128, hidden=14336, vocabulary_per_layer=128256 // 32
@@ -213,7 +214,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"{name} failed: {error}", file=sys.stderr)
         if options.output:
             saved["cases"] |= rows
-            options.output.write_text(json.dumps(saved, indent=1) + "\n")
+            write_atomically(options.output, json.dumps(saved, indent=1) + "\n")
     Console().print(table(rows))
     return 0 if len(rows) == len(races) and all(row["agrees"] for row in rows.values()) else 1
 

@@ -111,6 +111,11 @@ def _survives(problem: AttentionProblem, block: Block) -> jax.Array:
     return bits >= jnp.uint32(min(round(problem.dropout_rate * 2**32), 2**32 - 1))
 
 
+def row_names(problem: AttentionProblem) -> tuple[str, ...]:
+    """Those of `backward_rows`."""
+    return ("log2_sum", "delta", "row_max")[: 2 + problem.has_unbounded_scores]
+
+
 def backward_rows(problem: AttentionProblem, inputs: Arrays) -> dict[str, jax.Array]:
     """What the backward pass needs of each row, as [batch, heads, queries]. Plain JAX, before the kernel.
 

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.dispatch.interface import Specs
 from pallas_kernels.hardware.chip import MIB, Chip
 
 LANES = 128
@@ -18,7 +19,6 @@ TABLE_WORDS = 1 << 17
 """Half of the scalar memory. The compiler needs the rest."""
 
 type Refs = Mapping[str, Any]
-type Specs = Mapping[str, jax.ShapeDtypeStruct]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -200,6 +200,11 @@ class MatmulProblem(Problem):
     def broadcasts(self, name: str) -> bool:
         return True
 
+    def scale_depth(self, factor: str) -> int | None:
+        """In a flat problem, how many k share a scale. None if all do, or if there is no scale."""
+        block, axis = self.block(factor), self.labels(factor).index("k")
+        return None if block is None or self.inputs[f"{factor}_scale"].shape[axis] == 1 else block[axis]
+
     def around_sum(
         self, inputs: Arrays, run: Callable[[Self, Arrays], Arrays], add_up: Callable[[jax.Array], jax.Array]
     ) -> Arrays:

@@ -13,6 +13,7 @@ from pallas_kernels.attention.hopper.schedule import select
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import lanes, tiles
+from pallas_kernels.hardware.hopper.boxes import ALIGNMENT_BYTES
 from pallas_kernels.hardware.hopper.launch import Index, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
@@ -20,7 +21,6 @@ from pallas_kernels.hardware.hopper.tiles import Tile
 SWIZZLE_ROWS = 8
 """A copy fills a multiple of this many rows of a tile, so a page must hold such a multiple."""
 
-_TMA_ALIGNMENT = 16
 _LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
 
 
@@ -31,7 +31,7 @@ def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Arra
 
 def align(x: jax.Array) -> jax.Array:
     """Makes the rows as long as TMA needs them. Most already are, and then nothing is copied."""
-    return pad_to(x, -1, _TMA_ALIGNMENT // x.dtype.itemsize)
+    return pad_to(x, -1, ALIGNMENT_BYTES // x.dtype.itemsize)
 
 
 def prepare(inputs: Arrays, rows: dict[str, int], cleaned: tuple[str, ...]) -> dict[str, jax.Array]:

@@ -100,10 +100,6 @@ def width(problem: AttentionProblem, name: str) -> int:
     return problem.dim if name in ("query", "key") else problem.value_dim
 
 
-def row_names(problem: AttentionProblem) -> tuple[str, ...]:
-    return ("log2_sum", "delta", "row_max")[: 2 + problem.has_unbounded_scores]
-
-
 def _query_part(problem: AttentionProblem, sweep: Sweep) -> int:
     """The columns of a consumer's 64 rows of the queries' gradient. They split it by rows if they can."""
     return 32 if sweep.block == WARPGROUP_ROWS and problem.dim <= 64 else 64
@@ -112,7 +108,7 @@ def _query_part(problem: AttentionProblem, sweep: Sweep) -> int:
 def allocate(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> Scratch | None:
     """The roomiest scratch that fits. The second streamed operand is done with soonest, so it needs least."""
     ring = functools.partial(tiles.allocate_ring, dtype=problem.dtype, consumers=CONSUMERS)
-    statistics = len(row_names(problem)) * sweep.by_keys
+    statistics = len(scores.row_names(problem)) * sweep.by_keys
     first, second = sweep.streamed
     for resident_stages, second_stages in ((2, sweep.stages), (1, sweep.stages), (1, sweep.stages - 1)):
         rings = {
@@ -189,7 +185,7 @@ class _Producer(_Role):
     def _stream(self, work: Work, head: jax.Array, block: jax.Array, item: jax.Array) -> None:
         slot, barrier = self._load(self.sweep.streamed[0], item, work.batch, head, block)
         if self.scratch.rows is not None:
-            for i, name in enumerate(row_names(self.problem)):
+            for i, name in enumerate(scores.row_names(self.problem)):
                 source = self.refs[name].at[
                     work.batch, head, pl.ds(block * self.sweep.block, self.sweep.block)
                 ]
@@ -284,7 +280,7 @@ class _Consumer(_Role):
             self.scratch.rings[name].wait(item)
             if which < len(sweep.resident):
                 products.append(self._start_dots(sweep.resident[which], number, name, item))
-        names = [name for name in row_names(problem) if name != "delta"]
+        names = [name for name in scores.row_names(problem) if name != "delta"]
         early = names if len(names) * sweep.block <= 64 else []  # as far as there are registers for them
         rows = {name: self._row(name, block, item) for name in early}
         dots = mma.wait(products[0], pending=len(products) - 1)
@@ -321,7 +317,7 @@ class _Consumer(_Role):
             ref = self.refs[name].at[block.batch, block.head, pl.ds(block.first_row, WARPGROUP_ROWS)]
         else:
             ref = self.scratch.rows.at[
-                self.scratch.rings["query"].slot(item), row_names(self.problem).index(name)
+                self.scratch.rings["query"].slot(item), scores.row_names(self.problem).index(name)
             ]
         return layouts.spread(layouts.load_vector(ref, block.query_axis), block.shape, block.query_axis)
 

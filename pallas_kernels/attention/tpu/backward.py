@@ -63,18 +63,14 @@ def _sweeps(layout: Layout) -> list[tuple[Sweep, tpu.Pipeline]]:
     return found
 
 
-def _row_names(problem: AttentionProblem) -> list[str]:
-    return ["log2_sum", "delta", *["row_max"] * problem.has_unbounded_scores]
-
-
 def _read_names(problem: AttentionProblem) -> list[str]:
-    return [*MAIN_OPERANDS, "d_out", *_row_names(problem)]
+    return [*MAIN_OPERANDS, "d_out", *scores.row_names(problem)]
 
 
 def _recompute(block: Block, partial: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The block's weights, and the gradients of its bias and of its scaled dot products."""
     problem, refs = block.layout.problem, block.refs
-    rows = {name: block.column_of(name) for name in _row_names(problem)}
+    rows = {name: block.column_of(name) for name in scores.row_names(problem)}
     found = scores.from_dots(
         problem, block, block.dot(refs["query"][...], refs["key"][...], (1, 1)), partial=partial
     )

@@ -147,11 +147,10 @@ class Block:
 
     def load_statistics(self) -> Arrays:
         """What `scores.backward_rows` made, spread over the block."""
-        names = ("log2_sum", "delta", "row_max")[: 2 + self.problem.has_unbounded_scores]
         positions = (self.batch, self.head, self.query)
         return {
             name: triton.load(self.refs[name], *positions, other=jnp.inf if name == "log2_sum" else 0)
-            for name in names
+            for name in scores.row_names(self.problem)
         }
 
     def dots(self, of_queries: Pieces, of_keys: Pieces) -> jax.Array:

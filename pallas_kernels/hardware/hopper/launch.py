@@ -122,6 +122,12 @@ def specialise(
     lax.cond(warpgroup == consumers, producer, consumer)
 
 
+def divide(dividend: Index, divisor: Index) -> tuple[jax.Array, jax.Array]:
+    """An unsigned `divmod`, which saves the corrections for negative numbers."""
+    quotient = lax.div(jnp.uint32(dividend), jnp.uint32(divisor)).astype(jnp.int32)
+    return quotient, dividend - quotient * divisor
+
+
 def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:
     """The shared memory that `launch` allocates for `scratch`."""
     total = _STATIC_BYTES

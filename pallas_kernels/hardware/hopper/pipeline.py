@@ -10,13 +10,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware.hopper import boxes, interpreter, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
 
 _FILLED, _EMPTIED = 0, 1
 _WARPS = 4  # in a warpgroup
@@ -113,7 +112,7 @@ class Pipeline:
 
     def wait(self, item: Index, team: Index) -> Index:
         """A consumer waits for the item, and gets its slot."""
-        lap, slot = self._place(item)
+        lap, slot = divide(item, self.stages)
         if interpreter.is_active():
             plgpu.barrier_wait(self.barriers[_FILLED].at[team * self.stages + slot])
         else:
@@ -121,7 +120,7 @@ class Pipeline:
         return slot
 
     def release(self, item: Index) -> None:
-        _, slot = self._place(item)
+        _, slot = divide(item, self.stages)
         if interpreter.is_active():
             plgpu.barrier_arrive(self.barriers[_EMPTIED].at[slot])
         elif self.cluster == 1:
@@ -133,12 +132,8 @@ class Pipeline:
 
             ptx.call(arrive, refs=[self.barriers.at[_EMPTIED, slot]])
 
-    def _place(self, item: Index) -> tuple[jax.Array, jax.Array]:
-        lap = lax.div(jnp.uint32(item), jnp.uint32(self.stages)).astype(jnp.int32)
-        return lap, item - lap * self.stages
-
     def _wait_until_empty(self, item: Index) -> Index:
-        lap, slot = self._place(item)
+        lap, slot = divide(item, self.stages)
         if interpreter.is_active():
             pl.when(lap > 0)(lambda: plgpu.barrier_wait(self.barriers[_EMPTIED].at[slot]))
         else:  # A fresh barrier counts as having completed a phase of parity 1.

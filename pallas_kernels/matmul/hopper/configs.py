@@ -11,7 +11,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import unpack
 from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.matmul.hopper import cost
-from pallas_kernels.matmul.hopper.mainloop import MOST_DEFERRING_STEPS, shared_bytes
+from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.output import deferrable_stores
 from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_unpack
 from pallas_kernels.matmul.problem import MatmulProblem
@@ -31,7 +31,6 @@ _MOST_ACCUMULATORS = {1: 192, 2: 208, 3: 128}
 _MOST_STAGES = 12
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _BANDS = (4, 8, 16)
-_LEAD = 3
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,15 +126,5 @@ def _variants(plan: Plan) -> Iterator[HopperConfig]:
         band = min(16, 2048 // (config.block_m * along_m))
         band = 1 << band.bit_length() - 1
         yield dataclasses.replace(
-            config, cluster_m=along_m, cluster_n=along_n, band=band, defers_stores=defers, lead=_lead(plan)
+            config, cluster_m=along_m, cluster_n=along_n, band=band, defers_stores=defers
         )
-
-
-def _lead(plan: Plan) -> int:
-    """The leader runs on what the ring holds, so the ring must be deeper, and a tile deeper than the ring."""
-    config, problem = plan.config, plan.problem
-    shares_tiles = config.consumers == 2 and not config.ping_pong and not plan.promotes
-    has_room = (
-        problem.ragged != "k" and config.stages > _LEAD and plan.steps > config.stages + MOST_DEFERRING_STEPS
-    )
-    return _LEAD if shares_tiles and has_room else 0

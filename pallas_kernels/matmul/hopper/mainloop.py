@@ -16,12 +16,11 @@ from pallas_kernels.hardware.hopper.pipeline import Pipeline
 from pallas_kernels.hardware.hopper.sync import Turns, give_way, wave_on
 from pallas_kernels.matmul.hopper import operands, output
 from pallas_kernels.matmul.hopper.output import Output, Place
-from pallas_kernels.matmul.hopper.plan import Plan
+from pallas_kernels.matmul.hopper.plan import MOST_DEFERRING_STEPS, Plan
 from pallas_kernels.matmul.hopper.schedule import Work, schedule_of
 from pallas_kernels.matmul.hopper.steps import steps_of
 
 _MOST_STORE_BUFFERS = 4
-MOST_DEFERRING_STEPS = 4
 
 
 def multiply(plan: Plan, chip: Chip, inputs: Arrays) -> dict[str, jax.Array]:
@@ -136,8 +135,7 @@ class _Block:
 
     def _accumulate(self, work: Work, item: Index, team: Index, member: Index, chores: list[Any]) -> Any:
         """A tile's main loop. The chores are spread over its first steps."""
-
-        lead = self.plan.config.lead
+        lead = self.plan.lead
 
         def step(number: Index, total: Any) -> Any:
             if lead and not isinstance(number, int):

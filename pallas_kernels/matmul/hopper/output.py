@@ -1,7 +1,9 @@
 """The end of a tile: scales and the epilogue in registers, then stores by way of shared memory."""
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -154,9 +156,7 @@ class Output:
                 read(f"{factor}_scale") for factor in ("lhs", name) if factor in self.plan.scaled_at_the_end
             ]
             part = product[:, piece.column : piece.column + piece.columns]
-            scaled.append(
-                part * scales[0] if len(scales) == 1 else part * (scales[0] * scales[1]) if scales else part
-            )
+            scaled.append(part * functools.reduce(operator.mul, scales) if scales else part)
         if self.plan.finishes:
             return epilogue.finish(problem, scaled, read, faster=_FASTER)
         return dict(zip(map(partial_name, problem.rhs_names), scaled, strict=True))

@@ -19,6 +19,8 @@ FLOAT8S = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 STORABLE = (*HALVES, jnp.dtype(jnp.float32))
 SCALE_DEPTH = 128
 """Scales that vary along k are applied at least this often."""
+MOST_DEFERRING_STEPS = 4
+_LEAD = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +42,6 @@ class HopperConfig:
     """Parts of k that are multiplied separately, and then added in a fixed order."""
     defers_stores: bool = False
     """A finished tile waits in registers, and is stored under the first products of the next."""
-    lead: int = 0
-    """One of two consumers ends a tile so many steps ahead, and each one's epilogue runs under products."""
     unpacks: bool = False
     """Quantized weights are converted inside the kernel, and not in a pass ahead of it."""
 
@@ -90,7 +90,7 @@ class Plan:
     def _scaled(self, varying: bool) -> tuple[str, ...]:
         factors = ("lhs", *self.problem.rhs_names)
         kept = [name for name in factors if self.keeps_values(name) and self.problem.has(f"{name}_scale")]
-        return tuple(name for name in kept if (scale_depth(self.problem, name) is not None) == varying)
+        return tuple(name for name in kept if (self.problem.scale_depth(name) is not None) == varying)
 
     @functools.cached_property
     def scaled_at_each_step(self) -> tuple[str, ...]:
@@ -102,7 +102,7 @@ class Plan:
 
     @property
     def scale_depth(self) -> int:
-        depths = (scale_depth(self.problem, name) or SCALE_DEPTH for name in self.scaled_at_each_step)
+        depths = (self.problem.scale_depth(name) or SCALE_DEPTH for name in self.scaled_at_each_step)
         return min([SCALE_DEPTH, *depths])
 
     @property
@@ -132,6 +132,17 @@ class Plan:
     @property
     def team_size(self) -> int:
         return self.config.consumers // self.teams
+
+    @property
+    def lead(self) -> int:
+        """One of two consumers ends a tile so many steps ahead, and each one's epilogue runs under products.
+
+        The leader runs on what the ring holds, so the ring must be deeper, and a tile deeper than the ring.
+        """
+        config = self.config
+        is_direct_pair = self.team_size == 2 and not (config.unpacks or self.promotes)
+        has_room = config.stages > _LEAD and self.steps > config.stages + MOST_DEFERRING_STEPS
+        return _LEAD if is_direct_pair and has_room and self.problem.ragged != "k" else 0
 
     @property
     def share(self) -> tuple[int, int]:
@@ -175,20 +186,14 @@ def partial_name(factor: str) -> str:
     return f"{factor}_partial"
 
 
-def scale_depth(problem: MatmulProblem, factor: str) -> int | None:
-    """How many k share a scale, unless all do."""
-    block, axis = problem.block(factor), problem.labels(factor).index("k")
-    return None if block is None or problem.inputs[f"{factor}_scale"].shape[axis] == 1 else block[axis]
-
-
 def multiplies_float8(problem: MatmulProblem) -> bool:
     """Whether both factors can go to the tensor cores in 8 bits."""
-    depths = [scale_depth(problem, name) or SCALE_DEPTH for name in ("lhs", "rhs")]
+    depths = [problem.scale_depth(name) or SCALE_DEPTH for name in ("lhs", "rhs")]
     are_float8 = all(problem.inputs[name].dtype in FLOAT8S for name in ("lhs", "rhs"))
     return are_float8 and problem.ragged is None and not any(depth % SCALE_DEPTH for depth in depths)
 
 
 def can_unpack(problem: MatmulProblem) -> bool:
-    depth = scale_depth(problem, "rhs") or SCALE_DEPTH
+    depth = problem.scale_depth("rhs") or SCALE_DEPTH
     is_packed = problem.rhs_block is not None and problem.inputs["rhs"].dtype in FORMATS
     return is_packed and problem.kept_dtype in HALVES and (depth in (32, 64) or depth % SCALE_DEPTH == 0)

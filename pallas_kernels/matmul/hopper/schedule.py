@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.dispatch.interface import Arrays
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
 from pallas_kernels.matmul.groups import running_total
 from pallas_kernels.matmul.hopper.plan import Plan
 
@@ -58,20 +58,18 @@ class Dense:
 
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> Work:
         """The part of a cluster's `tile` that falls to its block `rank`."""
-        matrix, within = _divide(tile, self.rows * self.columns)
+        matrix, within = divide(tile, self.rows * self.columns)
         row, column = self._position(within, self.rows)
-        split, batch = (
-            _divide(matrix, self.plan.problem.batch) if self.plan.config.splits > 1 else (0, matrix)
-        )
+        split, batch = divide(matrix, self.plan.problem.batch) if self.plan.config.splits > 1 else (0, matrix)
         depth = split * (self.plan.steps * self.plan.block_k)
         return Work(batch, matrix, *self._corner(row * self.height, column, rank), depth, self.plan.steps)
 
     def _position(self, tile: jax.Array, rows: Index) -> tuple[jax.Array, jax.Array]:
         """Down each column of a band, and along the bands in a snake: its turns find their columns in L2."""
         band = min(self.plan.config.band, self.rows)
-        number, within = _divide(tile, band * self.columns)
+        number, within = divide(tile, band * self.columns)
         is_whole = isinstance(rows, int) and rows % band == 0
-        column, row = _divide(within, band if is_whole else lax.min(rows - number * band, band))
+        column, row = divide(within, band if is_whole else lax.min(rows - number * band, band))
         return number * band + row, lax.select(number & 1 == 0, column, self.columns - 1 - column)
 
     def _corner(self, first_row: Index, column: jax.Array, rank: Index) -> tuple[Index, Index]:
@@ -125,15 +123,9 @@ class RaggedDepth(Dense):
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> Work:
         work = super().work(refs, tile, rank)
         start, end = refs["group_bounds"][work.batch], refs["group_bounds"][work.batch + 1]
-        steps, _ = _divide(lax.max(end - start, 1) + (self.plan.block_k - 1), self.plan.block_k)
+        steps, _ = divide(lax.max(end - start, 1) + (self.plan.block_k - 1), self.plan.block_k)
         return dataclasses.replace(work, depth=start, steps=steps, depth_end=end)
 
 
 def schedule_of(plan: Plan) -> Dense:
     return {None: Dense, "m": RaggedRows, "k": RaggedDepth}[plan.problem.ragged](plan)
-
-
-def _divide(dividend: jax.Array, divisor: Index) -> tuple[jax.Array, jax.Array]:
-    """Unsigned, which saves the corrections for negative numbers."""
-    quotient = lax.div(jnp.uint32(dividend), jnp.uint32(divisor)).astype(jnp.int32)
-    return quotient, dividend - quotient * divisor

@@ -72,7 +72,7 @@ def _library_is_slow(problem: MatmulProblem, chip: Chip) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _configs(problem: MatmulProblem, chip: Chip) -> tuple[Config, ...]:
-    depths = [depth for name in ("lhs", "rhs") if (depth := product.scale_depth(problem, name))]
+    depths = [depth for name in ("lhs", "rhs") if (depth := problem.scale_depth(name))]
     shapes = itertools.product(
         block_sizes(problem.m, 256),
         block_sizes(problem.n, 256),
@@ -105,7 +105,7 @@ def _loop(problem: MatmulProblem, config: Config, chip: Chip) -> Loop:
     converted = config.block_k * sum(
         size for name, size in sides.items() if problem.block(name) is not None or itemsize > 2
     )
-    is_scaled = any(product.scale_depth(problem, name) for name in sides)
+    is_scaled = any(problem.scale_depth(name) for name in sides)
     rows = max(config.block_m, 64) if triton_costs.multiplies_from_shared_memory(chip) else config.block_m
     return Loop(
         warps=config.warps,

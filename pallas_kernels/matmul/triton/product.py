@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware import triton
@@ -90,7 +89,7 @@ def _scaled(
     """Applies the scales that change along k to the block at `k`, and the others to the whole sum."""
     for factor in ("lhs", rhs_name):
         block, name = problem.block(factor), f"{factor}_scale"
-        if block is None or (scale_depth(problem, factor) is None) != (k is None):
+        if block is None or (problem.scale_depth(factor) is None) != (k is None):
             continue
         along: dict[str, Position] = {"m": tile.rows, "n": tile.columns, "k": 0 if k is None else k}
         steps = zip(problem.labels(name)[-2:], block[-2:], strict=True)
@@ -103,9 +102,3 @@ def _block_of(position: Position, size: int) -> Position:
     if isinstance(position, Index):
         return position.map(lambda values: triton.divide(values, size)[0])
     return triton.divide(jnp.int32(position), size)[0]
-
-
-def scale_depth(problem: MatmulProblem, factor: str) -> int | None:
-    """How many elements along k share a scale. None if all do, or if there is no scale."""
-    block, axis = problem.block(factor), problem.labels(factor).index("k")
-    return None if block is None or pl.cdiv(problem.k, block[axis]) == 1 else block[axis]
