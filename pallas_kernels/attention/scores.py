@@ -165,6 +165,14 @@ def gradients(
     return d_bias, d_bias if scores.capped is None else d_bias * (1 - scores.capped * scores.capped)
 
 
+def scale_gradient(problem: AttentionProblem, inputs: Arrays, d_query: jax.Array) -> jax.Array:
+    """From the queries' gradient before it is scaled. Its zeros would not stop a NaN past a length."""
+    query = inputs["query"].astype(jnp.float32)
+    if problem.has("query_lengths"):
+        query = jnp.where(lax.broadcasted_iota(jnp.int32, query.shape, 1) < inputs["query_lengths"], query, 0)
+    return (d_query * query).sum(keepdims=True)
+
+
 def sink_gradient(sinks: jax.Array, rows: Mapping[str, jax.Array]) -> jax.Array:
     """From `backward_rows`: a sink is one more key, whose value is zero."""
     relative = sinks[..., 0].astype(rows["delta"].dtype) - rows.get("row_max", 0.0)

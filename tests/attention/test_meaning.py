@@ -102,6 +102,16 @@ def test_nothing_past_a_length_reaches_a_result(queries, implementation):
     assert not clean["key"][0, 33:].any() and not clean["value"][1, 129:].any()
 
 
+@pytest.mark.parametrize("implementation", [x for x in implementations(core=True) if x.values != ("tpu",)])
+def test_nor_does_a_padded_query_reach_the_gradient_of_the_scale(implementation):
+    options = {"query_seq_lengths": ints(20), "scale": np.array(0.2, np.float32), "reproducible": True}
+    case = Case(inputs(heads=1) | options)
+    query = case.arguments["query"].copy()
+    query[:, 20:] = np.nan
+    run = case.runner(implementation)
+    assert_same_bits(run(query=query), run())
+
+
 @pytest.mark.parametrize("implementation", implementations())
 def test_nor_does_a_bias_past_a_length(implementation):
     lengths = {"query_seq_lengths": ints(50), "key_value_seq_lengths": ints(33), "reproducible": True}

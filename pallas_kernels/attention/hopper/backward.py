@@ -59,7 +59,7 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
     found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
     if problem.scale is None:  # the kernel applies only a static scale
-        found["d_scale"] = (d_query * inputs["query"].astype(jnp.float32)).sum(keepdims=True)
+        found["d_scale"] = scores.scale_gradient(problem, inputs, d_query)
         found |= {"d_query": d_query * inputs["scale"], "d_key": d_key * inputs["scale"]}
     elif config.sweeps == 1:
         found["d_query"] = d_query * problem.scale

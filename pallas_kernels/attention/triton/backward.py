@@ -70,12 +70,7 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
         found |= _key_gradients(problem, config.by_keys, makes, config.group_splits, chip, arrays)
     found["d_query"] = _query_gradient(problem, config.by_queries, chip, arrays)
     if problem.scale is None:  # The kernels apply only a static scale.
-        query = inputs["query"].astype(jnp.float32)
-        if problem.has("query_lengths"):
-            query = jnp.where(
-                lax.broadcasted_iota(jnp.int32, query.shape, 1) < inputs["query_lengths"], query, 0
-            )
-        found["d_scale"] = (found["d_query"] * query).sum(keepdims=True)
+        found["d_scale"] = scores.scale_gradient(problem, inputs, found["d_query"])
         found |= {name: found[name] * inputs["scale"] for name in ("d_query", "d_key")}
     if "bias" in problem.side_gradients:
         found["d_bias"] = _bias_gradient(problem, config.by_queries, chip, arrays)
