@@ -4,11 +4,15 @@ python -m benchmarks.training_step [CASE ...] [--output FILE]
 """
 
 import argparse
+import collections
 import dataclasses
 import functools
+import heapq
 import importlib.util
+import itertools
 import json
 import math
+import re
 import statistics
 import sys
 import time
@@ -28,6 +32,8 @@ import pallas_kernels as pk
 from benchmarks.step_models import Architecture, Kernels, Model, Ours, Stock
 from pallas_kernels.bench import peers
 from pallas_kernels.bench.results import circumstances
+from pallas_kernels.hardware.chip import describe
+from pallas_kernels.tuner import timing
 from pallas_kernels.tuner.store import write_atomically
 
 LLAMA_3_8B = Architecture(
@@ -57,6 +63,8 @@ QWEN_3_30B_A3B = Architecture(
     normalizes_heads=True,
 )
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+CONTENDERS = ("stock", "ours")
+"""XLA is long in tuning its matmuls, so it starts first, and our kernels are lowered meanwhile."""
 AGREEMENT = 0.02
 """How far the two first steps' losses and gradient norms may differ, in bfloat16."""
 
@@ -90,10 +98,10 @@ def stock_kernels(case: Case) -> tuple[Stock, str]:
 
 
 class Race:
-    """One case. Making it starts the compilation, and `run` waits for that."""
+    """One case. `compile` starts a contender's compilation, and `run` waits for both."""
 
     def __init__(self, case: Case, compilers: ThreadPoolExecutor) -> None:
-        self.case = case
+        self.case, self.compilers = case, compilers
         self.graph = nnx.graphdef(nnx.eval_shape(self._model))
         stock, self.baseline = stock_kernels(case)
         tokens = np.random.default_rng(0).integers(
@@ -103,14 +111,16 @@ class Race:
             np.searchsorted(case.document_starts, np.arange(case.length), "right"), (case.batch, 1)
         )
         self.batch = jax.device_put((tokens, documents if case.document_starts else None))
-
-        state = jax.eval_shape(self._initial_state)
+        self.state = jax.eval_shape(self._initial_state)
         self.initial_state = compilers.submit(jax.jit(self._initial_state).lower().compile)
+        self.steps = {
+            name: jax.jit(functools.partial(self._step, kernels), donate_argnums=0)
+            for name, kernels in zip(CONTENDERS, (stock, Ours()), strict=True)
+        }
         self.programs: dict[str, Future] = {}
-        for name, kernels in (("stock", stock), ("ours", Ours())):
-            step = jax.jit(functools.partial(self._step, kernels), donate_argnums=0)
-            self.programs[name] = compilers.submit(step.lower(state, *self.batch).compile)
-        self.calls = pk.explain(step, state, *self.batch)
+
+    def compile(self, name: str) -> None:
+        self.programs[name] = self.compilers.submit(self.steps[name].lower(self.state, *self.batch).compile)
 
     def _model(self) -> Model:
         return Model(self.case.shape, self.case.layers, nnx.Rngs(jax.random.key(0, impl="rbg")))
@@ -147,11 +157,14 @@ class Race:
             for name, program in programs.items():
                 state, milliseconds = _time_steps(program, state, self.batch, steps)
                 found[name]["milliseconds"].append(round(milliseconds, 3))
+        for name, program in programs.items():
+            state, found[name]["kernels"] = _costliest_kernels(program, state, self.batch)
         ours, stock = found["ours"], found["stock"]
+        calls = pk.explain(self.steps["ours"], self.state, *self.batch)
         return {
             **{name: getattr(self.case, name) for name in ("layers", "batch", "length")},
             "baseline": self.baseline,
-            "ran": sorted({f"{call.operation}: {call.implementation}" for call in self.calls}),
+            "ran": sorted({f"{call.operation}: {call.implementation}" for call in calls}),
             "agrees": all(
                 math.isclose(ours[key], stock[key], rel_tol=AGREEMENT) for key in ("loss", "gradient_norm")
             ),
@@ -168,6 +181,22 @@ def _time_steps(program: Callable[..., Any], state: Any, batch: Any, steps: int)
         state, _ = program(state, *batch)
     jax.block_until_ready(state)
     return state, (time.perf_counter() - start) * 1e3 / steps
+
+
+def _costliest_kernels(program: Callable[..., Any], state: Any, batch: Any) -> tuple[Any, dict[str, float]]:
+    """The milliseconds of one step by kind of kernel, where the clock can tell them."""
+
+    def step(_: None) -> Any:
+        nonlocal state
+        state, results = program(state, *batch)
+        return results
+
+    watch = timing.Stopwatch(step, [None])
+    timing.clock_for(describe(jax.local_devices()[0]).platform).record(watch, 1)
+    totals: dict[str, float] = collections.defaultdict(float)
+    for name, (microseconds,) in watch.by_kernel.items():
+        totals[re.sub(r"(_\d+)+$", "", name)[:80]] += microseconds / 1e3
+    return state, {name: round(totals[name], 2) for name in heapq.nlargest(12, totals, totals.__getitem__)}
 
 
 def table(rows: dict[str, dict[str, Any]]) -> Table:
@@ -202,10 +231,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
     with ThreadPoolExecutor() as compilers:
-        races = {}
-        for name in options.cases or CASES:
-            print(f"Compiling {name} ...", file=sys.stderr)
-            races[name] = Race(CASES[name], compilers)
+        races = {name: Race(CASES[name], compilers) for name in options.cases or CASES}
+        for contender, (name, race) in itertools.product(CONTENDERS, races.items()):
+            print(f"Compiling {name} ({contender}) ...", file=sys.stderr)
+            race.compile(contender)
     rows: dict[str, dict[str, Any]] = {}
     for name, race in races.items():
         try:

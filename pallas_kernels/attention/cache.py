@@ -9,7 +9,6 @@ the operands of `AttentionProblem` it may have:
 """
 
 import dataclasses
-import functools
 from typing import ClassVar, Self
 
 import jax
@@ -19,6 +18,7 @@ from jax import lax
 from pallas_kernels.attention import samples, spot_check, visibility
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
+from pallas_kernels.hardware.compilation import quick_jit
 from pallas_kernels.matmul import quantized
 
 CACHED = ("key", "value")
@@ -149,7 +149,7 @@ def _take(x: jax.Array, outer: jax.Array, inner: jax.Array) -> jax.Array:
     return x.at[outer, inner].get(mode="clip", wrap_negative_indices=False)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit
 def _sample(problem: CachedAttention, key: jax.Array) -> Arrays:
     inputs = dict(samples.sample(problem, key))
     for name in ("key_scale", "value_scale"):
@@ -161,6 +161,6 @@ def _sample(problem: CachedAttention, key: jax.Array) -> Arrays:
     return inputs
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit
 def _error(problem: CachedAttention, inputs: Arrays, outputs: Arrays) -> jax.Array:
     return spot_check.error(plain(problem), unpack(problem, inputs), outputs)

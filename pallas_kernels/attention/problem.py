@@ -33,6 +33,7 @@ import numpy as np
 
 from pallas_kernels.attention.mods import Mod
 from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
+from pallas_kernels.hardware.compilation import quick_jit
 
 MAIN_OPERANDS = ("query", "key", "value")
 STATISTICS = ("log_sum", "row_max")
@@ -211,12 +212,12 @@ class AttentionProblem(Problem):
     def sample(self, key: jax.Array) -> Arrays:
         from pallas_kernels.attention import samples  # It imports this module.
 
-        return samples.sample(self, key)
+        return quick_jit(samples.sample)(self, key)
 
     def error(self, inputs: Arrays, outputs: Arrays) -> float:
         from pallas_kernels.attention import spot_check  # It imports this module.
 
-        return float(spot_check.error(self, dict(inputs), dict(outputs)))
+        return float(quick_jit(spot_check.error)(self, dict(inputs), dict(outputs)))
 
 
 def _bucket(count: int) -> int:

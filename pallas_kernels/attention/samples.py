@@ -1,7 +1,5 @@
 """Random inputs that cost what real ones do: masks are causal, and segments are documents."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,7 +12,6 @@ from pallas_kernels.dispatch.interface import Arrays
 _DOCUMENTS = 8
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def sample(problem: AttentionProblem, key: jax.Array) -> Arrays:
     first_pass = problem.forward_pass()
     names = [name for name in problem.inputs if name not in first_pass.outputs]

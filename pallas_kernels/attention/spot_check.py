@@ -24,7 +24,6 @@ class _Places(NamedTuple):
     columns: np.ndarray
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def error(problem: AttentionProblem, inputs: Arrays, outputs: Arrays) -> jax.Array:
     errors = (
         _of_backward(problem, inputs, outputs)

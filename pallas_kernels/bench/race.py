@@ -16,8 +16,8 @@ from pallas_kernels.bench.cases import Case
 from pallas_kernels.bench.peers import PEERS
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
+from pallas_kernels.hardware.compilation import QUICK_COMPILATION
 from pallas_kernels.tuner import timing
-from pallas_kernels.tuner.compiling import NO_AUTOTUNING
 from pallas_kernels.tuner.lookup import kernel_name, knobs
 from pallas_kernels.tuner.pool import Link, first_line
 from pallas_kernels.workloads.calls import NOISE, Call, Inputs, standard_noise
@@ -29,7 +29,6 @@ ATTEMPTS = 3
 DISTURBED_SPREAD = 10
 """In units of the clock's resolution. Times this uneven mean that something else used the device."""
 COPY_BYTES = 1 << 29
-QUICK_COMPILATION = NO_AUTOTUNING | {"xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)

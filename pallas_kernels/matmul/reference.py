@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.compilation import quick_jit
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.flat import flat_inputs, flat_problem, flatten
 from pallas_kernels.matmul.problem import FACTORS, MatmulProblem
@@ -16,7 +17,7 @@ ROW_STRIDE = 61
 """Checking one row in so many meets every tile of 64 rows, each at another offset."""
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit
 def sample(problem: MatmulProblem, key: jax.Array) -> Arrays:
     """Normal factors whose product has about unit size, and uneven groups."""
     keys = jax.random.split(key, len(problem.operands))
@@ -46,7 +47,7 @@ def error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> float:
         return float(_error(problem, dict(inputs), dict(outputs)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit
 def _error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> jax.Array:
     flat, inputs = flat_problem(problem), flat_inputs(problem, inputs)
     rows = jnp.arange(flat.m - 1, -1, -1 if flat.m <= 256 else -ROW_STRIDE)

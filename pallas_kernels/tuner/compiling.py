@@ -21,10 +21,9 @@ import jax
 from pallas_kernels.dispatch.interface import Kernel, Problem
 from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.hardware.compilation import NO_AUTOTUNING
 from pallas_kernels.tuner.pool import usable_cores
 
-NO_AUTOTUNING: dict[str, Any] = {"xla_gpu_autotune_level": 0}
-"""Compiler options that keep XLA off the GPU while it compiles, where others may be timing."""
 MOST_HELPERS = 8
 LOWERINGS_PER_HELPER = 4
 """A helper takes seconds to start, which a few lowerings do not repay."""

@@ -6,6 +6,7 @@ import pytest
 
 from pallas_kernels.dispatch.choice import eligible
 from pallas_kernels.hardware.chip import H100
+from pallas_kernels.hardware.compilation import NO_AUTOTUNING
 from pallas_kernels.tuner import compiling
 from pallas_kernels.tuner.sweep import questions_of
 from pallas_kernels.workloads.calls import Attention
@@ -30,4 +31,4 @@ def test_a_helper_process_lowers_a_kernel_that_compiles_here(monkeypatch):
         for helper in compiling._helpers:
             helper.kill()
             helper.wait()
-    assert re.search('custom_call_target="mosaic_gpu', lowered.compile(compiling.NO_AUTOTUNING).as_text())
+    assert re.search('custom_call_target="mosaic_gpu', lowered.compile(NO_AUTOTUNING).as_text())
