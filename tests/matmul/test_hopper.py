@@ -1,6 +1,10 @@
 """The Hopper kernel: on the card if there is one, and otherwise in the interpreter, which looks for races."""
 
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +85,8 @@ VARIANTS = [
     case("int4", lambda: packed(13, 160, 640, "int4", 128), unpacking(16)),
     case("wide", lambda: plain(1000, 2056, 520), tile(128, 256, cluster_m=2, defers_stores=True), gpu),
     case("many-rounds", lambda: fused(4100, 2104, 136), tile(128, 192, ping_pong=True, cluster_n=2), gpu),
+    case("part-chunk-at-the-edge", lambda: plain(300, 104, 200), tile(128, 96, cluster_m=2), gpu),
+    case("part-chunk-past-the-edge", lambda: plain(70, 24, 200), tile(64, 32, 1, cluster_n=2), gpu),
     case("many-deferred", lambda: plain(4100, 2099, 72), tile(128, 128, defers_stores=True), gpu),
     case("tall", lambda: stored(600, 264, 200, TN), tile(256, 192, cluster_n=2), slow),
     case("part-chunk", lambda: plain(300, 520, 200, "float16"), tile(128, 208, ping_pong=True), slow),
@@ -209,6 +215,13 @@ def test_the_last_rows_of_a_result_past_two_to_the_31(columns):
 def test_a_batch_longer_than_a_grid_axis():
     product = products.matmul(normal((65537, 16, 16)), normal((65537, 16, 16), seed=1))
     assert_accurate(product, implementation="hopper")
+
+
+@pytest.mark.gpu
+def test_copies_that_stop_short_touch_nothing_before_their_array():
+    command = [sys.executable, "-m", "tests.matmul.unmapped_neighbours"]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=100)
 
 
 def float8_error(lhs, rhs, **options):

@@ -3,6 +3,9 @@
 TMA clips a box only at the edge of its array. So the array is described to it as overlapping windows, one
 ending at every row: in the window that ends at the limit, what lies past the limit is out of bounds. A load
 gives zeros there, and a store leaves memory alone.
+
+The description must start at the array's own first byte. TMA touches that address in place of those that are
+out of bounds, and faults if it is not mapped.
 """
 
 import dataclasses
@@ -26,6 +29,7 @@ from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile, chunk_count,
 
 ALIGNMENT_BYTES = 16
 """TMA needs each row of an array, and each box, to start at a multiple of this."""
+_WINDOW_ROWS = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Box:
     array: Ref
     corner: tuple[Index, Index, Index]
     row_end: Index | None = None
-    """The array's rows from this one on are left out."""
+    """The array's rows from this one on are left out. Its batch must be 1."""
     columns: int | None = None
     """How many of the box's columns are copied, if not all."""
     multicast: bool = False
@@ -119,13 +123,13 @@ def store_in_interpreter(box: Box) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Windows(mgpu.MemRefTransform):
-    """Views one axis as [where a window ends, `size` elements before that]."""
+    """Views one axis as [windows, `size` elements of each]. Window i starts at element `i * step`."""
 
     axis: int
+    count: int
     size: int
     step: int
-    """The distance between windows, in elements."""
-    end: ir.Value = dataclasses.field(compare=False)
+    window: ir.Value = dataclasses.field(compare=False)
     """The chosen window, and the box's start in it. The descriptor depends on neither."""
     start: ir.Value = dataclasses.field(compare=False)
 
@@ -136,26 +140,44 @@ class _Windows(mgpu.MemRefTransform):
 
     def apply(self, ref: ir.Value) -> ir.Value:
         before = ir.MemRefType(ref.type)
-        strides, element = before.get_strides_and_offset()[0], before.element_type
-        # The first window ends at the array's start. No copy reads before that, but TMA counts from there.
-        back = mgpu.c(-self.size * strides[self.axis], ir.IntegerType.get_signless(64))
-        origin = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [back], element)
-        shape, strides = self.transform_gmem_shape(before.shape), list(self.transform_strides(strides))
-        after = ir.MemRefType.get(shape, element, ir.StridedLayoutAttr.get(0, strides))
-        moved = mgpu.utils.ptr_as_memref(origin, ir.MemRefType.get((1,), element))
-        return memref.reinterpret_cast(after, moved, [], [], [], [0], shape, strides)
+        shape = self.transform_gmem_shape(before.shape)
+        strides = list(self.transform_strides(before.get_strides_and_offset()[0]))
+        after = ir.MemRefType.get(shape, before.element_type, ir.StridedLayoutAttr.get(0, strides))
+        return memref.reinterpret_cast(after, ref, [], [], [], [0], shape, strides)
 
     def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return self._split(shape, shape[self.axis] // self.step + 1, self.size)
+        return self._split(shape, self.count, self.size)
 
     def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:
         return self._split(strides, strides[self.axis] * self.step, strides[self.axis])
 
     def transform_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return self._split(shape, 1, self.size)
+        return self._split(shape, 1, shape[self.axis])
 
     def transform_index(self, idx: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
-        return self._split(idx, self.end, self.start)
+        return self._split(idx, self.window, self.start)
+
+
+class _WindowsOfRows(_Windows):
+    """Window i ends at row i, so it starts before the array.
+
+    Strides cannot be negative, but addresses wrap at 2^64. The idle batch axis takes that long way round.
+    """
+
+    def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        assert shape[0] == 1, shape
+        return (self.size + 1, *super().transform_gmem_shape(shape)[1:])
+
+    def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return (2**64 // self.size - strides[self.axis], *super().transform_strides(strides)[1:])
+
+    def transform_index(self, idx: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        return (mgpu.c(self.size, ir.IndexType.get()), *super().transform_index(idx)[1:])
+
+
+def _stops_early(box: Box) -> bool:
+    """Along the columns, before the array's own edge would stop it."""
+    return box.columns is not None and box.columns < box.array.shape[2]
 
 
 def _window_step(box: Box) -> int:
@@ -164,14 +186,14 @@ def _window_step(box: Box) -> int:
 
 def _call(function: Any, box: Box, ref: Ref, inputs: Sequence[Ref] = ()) -> None:
     """Passes the corner, and then the window and the start in it for each axis that stops short."""
-    (_, row, column), (rows, columns) = box.corner, box.shared.shape
+    (_, row, column), rows = box.corner, box.shared.shape[0]
     indices = list(box.corner)
     if box.row_end is not None:
         count = lax.max(lax.min(jnp.int32(box.row_end - row), rows), 0)
-        indices += [row + count, rows - count]
-    if box.columns is not None:
-        count = lax.max(lax.min(jnp.int32(box.array.shape[2] - column), box.columns), 0)
-        indices += [(column + count) >> (_window_step(box).bit_length() - 1), columns - count]
+        indices += [row + count, _WINDOW_ROWS - count]
+    if box.columns and _stops_early(box):
+        first = lax.min(jnp.int32(column), box.array.shape[2] - box.columns)
+        indices += [first >> (_window_step(box).bit_length() - 1), column - first]
     if box.is_chunk:
         ptx.call(function, swizzled=[box.shared], refs=[ref], inputs=inputs, indices=indices)
     else:
@@ -185,11 +207,12 @@ def _arguments(box: Box, shared_name: str, shared: ir.Value, indices: Sequence[A
         two = mgpu.c(2, ir.IndexType.get())
         in_bytes = arith.divui(values[2], two)
         values[2] = arith.muli(in_bytes, two) if compat.tma_counts_packed_elements() else in_bytes
-    windows = []
+    windows: list[_Windows] = []
     if box.row_end is not None:
-        windows.append(_Windows(-2, rows, 1, values[3], values[4]))
-    if box.columns is not None:
-        windows.append(_Windows(-1, columns, _window_step(box), values[-2], values[-1]))
+        windows.append(_WindowsOfRows(-2, box.array.shape[1] + 1, _WINDOW_ROWS, 1, values[3], values[4]))
+    if box.columns and _stops_early(box):
+        count = (box.array.shape[2] - box.columns) // _window_step(box) + 1
+        windows.append(_Windows(-1, count, box.columns, _window_step(box), values[-2], values[-1]))
     for _ in range(1 + len(windows)):
         shared = mgpu.memref_unsqueeze(shared, 0)
     return {
