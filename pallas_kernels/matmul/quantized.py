@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 FORMATS = tuple(map(jnp.dtype, ["float8_e4m3fn", "float8_e5m2", "int8", "int4", "float4_e2m1fn"]))
@@ -128,12 +129,29 @@ def repeat_along(scale: jax.Array, axis: int, times: int, size: int) -> jax.Arra
     before, after = scale.shape[:axis], scale.shape[axis + 1 :]
     copies = jnp.broadcast_to(jnp.expand_dims(scale, axis + 1), (*before, scale.shape[axis], times, *after))
     merged = copies.reshape(*before, scale.shape[axis] * times, *after)
-    return merged if merged.shape[axis] == size else jax.lax.slice_in_dim(merged, 0, size, axis=axis)
+    return merged if merged.shape[axis] == size else lax.slice_in_dim(merged, 0, size, axis=axis)
 
 
 def dequantize(values: jax.Array, scale: jax.Array, block: Sequence[int], dtype: DTypeLike) -> jax.Array:
     wide = dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32
-    return (values.astype(wide) * spread(scale.astype(wide), block, values.shape)).astype(dtype)
+    return (convert(values, wide) * spread(scale.astype(wide), block, values.shape)).astype(dtype)
+
+
+def convert(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`astype`. On a GPU, some tilings that XLA tries for a transposing pass misread int4, but not bytes."""
+    if values.dtype == jnp.int4 != dtype and values.ndim and values.size:
+        values = lax.platform_dependent(
+            values, cuda=_unpack_nibbles, rocm=_unpack_nibbles, default=lambda x: x.astype(jnp.int8)
+        )
+    return values.astype(dtype)
+
+
+def _unpack_nibbles(values: jax.Array) -> jax.Array:
+    *leading, length = values.shape
+    even = jnp.pad(values, [*((0, 0) for _ in leading), (0, 1)]) if length % 2 else values
+    pairs = lax.bitcast_convert_type(even.reshape(*leading, -1, 2), jnp.int8)[..., None]
+    low_first = lax.expand_dims(jnp.array([4, 0], jnp.int8), range(values.ndim))
+    return ((pairs << low_first) >> 4).reshape(even.shape)[..., :length]
 
 
 def _block_maxima(magnitudes: jax.Array, block: Sequence[int]) -> jax.Array:

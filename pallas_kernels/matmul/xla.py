@@ -13,7 +13,7 @@ from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.flat import run_flat
 from pallas_kernels.matmul.problem import MatmulProblem
-from pallas_kernels.matmul.quantized import dequantize, spread
+from pallas_kernels.matmul.quantized import convert, dequantize, spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     dtype = problem.out_dtype if is_bare else problem.accumulator_dtype
     (lhs, lhs_scale), (rhs, rhs_scale) = (_factor(problem, inputs, name) for name in ("lhs", rhs_name))
     if problem.is_quantized and not (lhs.dtype.itemsize == rhs.dtype.itemsize == 1 and _are_floats(lhs, rhs)):
-        lhs, rhs = lhs.astype(problem.kept_dtype), rhs.astype(problem.kept_dtype)
+        lhs, rhs = convert(lhs, problem.kept_dtype), convert(rhs, problem.kept_dtype)
     if problem.ragged:
         result = _ragged_product(problem, lhs, rhs, inputs["group_sizes"], dtype)
     else:

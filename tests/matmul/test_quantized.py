@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.matmul import quantized
 from tests.support import products
 from tests.support.products import assert_accurate, normal
 
@@ -45,6 +46,19 @@ def test_product_equals_that_of_the_dequantized_operands(lhs_block, rhs_block, i
     )
     product = products.matmul(a, b, normal((12,)), activation=jax.nn.relu)
     assert_accurate(product, gradients=True, implementation=implementation)
+
+
+@pytest.mark.parametrize("columns", [40, 41])
+@pytest.mark.parametrize("dtype", ["int4", "float4_e2m1fn"])
+def test_four_bit_weights_survive_a_transposing_pass(dtype, columns):
+    """On an H200, XLA's fastest tiling of this one gave zeros for every other int4."""
+    weights = pk.quantize(normal((40, columns)), dtype, (16, 1))
+    assert_accurate(products.matmul(normal((3, 100, 40)), weights), implementation="xla")
+    values = np.asarray(weights.values).astype(np.float32)
+    want = values * np.repeat(weights.scale, 16, axis=0)[:40]
+    np.testing.assert_array_equal(jax.jit(lambda w: w.dequantize().T)(weights), want.T)
+    if dtype == "int4":  # What a GPU runs.
+        np.testing.assert_array_equal(quantized._unpack_nibbles(weights.values), values)
 
 
 def test_blocks_over_several_contracted_axes():
