@@ -87,6 +87,8 @@ def _record_kernels(watch: Stopwatch, calls: int) -> None:
     if launches is None:
         raise RuntimeError("CUPTI saw no kernel")
     for call in launches if calls > 1 else [launches]:
+        if not all(milliseconds > 0 for _, milliseconds in call):
+            raise RuntimeError("a kernel did not finish, so the device has probably faulted")
         totals: dict[str, float] = collections.defaultdict(float)
         for name, milliseconds in call:
             totals[name] += milliseconds * 1e3
