@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -134,17 +135,16 @@ def _cost_of_a_stored_result(calls: Sequence[Call]) -> dict[str, Any]:
 
 
 def _lowers_alike(call: Call) -> bool:
-    """Whether a stored result leaves no trace in the program: the same config by hand gives the same text."""
+    """Whether a stored result adds nothing around the kernel: its config by hand gives the same program."""
     inputs = call.abstract_inputs()
     main = inputs["query"], inputs["key"], inputs["value"]
     (stored,) = pk.explain(call.ours(), inputs)
 
     def text(**options: Any) -> str:
-        return (
-            jax.jit(lambda *main: pk.flash_attention(*main, is_causal=True, **options)).lower(*main).as_text()
-        )
+        lowered = jax.jit(lambda *main: pk.flash_attention(*main, is_causal=True, **options)).lower(*main)
+        # Mosaic numbers the kernels that a process lowers, so their own bytes always differ.
+        return re.sub(r'(kernel_hash|module) = "[^"]*"', "", lowered.as_text())
 
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # A Mosaic kernel's text holds its callers.
     with_result = text()
     with pk.tuning_mode("off"):
         return with_result == text(implementation=stored.implementation, config=stored.config)

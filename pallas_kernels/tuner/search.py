@@ -64,7 +64,7 @@ def candidates(question: Question, breadth: Breadth) -> list[Candidate]:
         elif kernel not in serious:
             continue
         elif breadth == "exhaustive":
-            count = BREADTHS[breadth]
+            count = BREADTHS["quick"]  # A rival's grid is searched where it is named.
         else:
             count = int(breadth == "grid" or standings[kernel] != Standing.PORTABLE)
         configs = question.configs(kernel)[:count] if count else []
@@ -147,7 +147,8 @@ class Search:
         self._link.note(("compiling", None))
         with contextlib.suppress(Exception):  # The race meets the same fault, and reports it.
             blank = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in problem.outputs.items()}
-            problem.error(problem.sample(jax.random.key(0)), blank)
+            # A candidate's results are committed to their device, which is part of `jit`'s cache key.
+            problem.error(problem.sample(jax.random.key(0)), jax.device_put(blank, self.question.device))
 
     def _compile(self, index: int) -> None:
         candidate, problem, chip = self._candidates[index], self.question.problem, self.question.chip

@@ -14,6 +14,7 @@ from pallas_kernels.matmul.hopper import cost
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.output import deferrable_stores
 from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_unpack
+from pallas_kernels.matmul.hopper.schedule import schedule_of
 from pallas_kernels.matmul.problem import MatmulProblem
 
 # (block_m, consumers, ping_pong): the widths of the product, which a gate shares between its two weights.
@@ -43,8 +44,15 @@ def ranked_configs(problem: MatmulProblem, chip: Chip) -> tuple[HopperConfig, ..
     )
     best_of_tile = {_tile(config): config for config in reversed(ranked)}
     varied = [config for config in ranked if best_of_tile[_tile(config)] is config]
-    bands = [dataclasses.replace(config, band=band) for config in ranked for band in _BANDS]
-    return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[: len(_BANDS)], *varied, *ranked, *bands]))
+    bands = [other for config in ranked for other in _other_bands(Plan(problem, config))]
+    return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[:2], *varied, *ranked, *bands]))
+
+
+def _other_bands(plan: Plan) -> list[HopperConfig]:
+    """Those that change the order of the tiles. A band ends with the result's last row."""
+    rows = schedule_of(plan).rows
+    distinct = {min(band, rows): band for band in _BANDS if min(band, rows) != min(plan.config.band, rows)}
+    return [dataclasses.replace(plan.config, band=band) for band in distinct.values()]
 
 
 def _tile(config: HopperConfig) -> tuple[int, ...]:
