@@ -254,6 +254,9 @@ class _Consumer(_Role):
         keys.release(state.item)
         pl.when(step == work.visits.total - 1)(lambda: queries.release(number))
         block = block.with_bias(self.scratch.bias, state.item, self.index)
+        if self.scratch.bias:
+            tiles.fence()  # or the next copy could overtake loads that are still under way
+            self.scratch.bias.release(state.item)
         return scores.from_dots(self.problem, block, finished, partial=partial).values, out
 
     def _start_values(self, state: _Softmax) -> mma.Accumulator:

@@ -126,7 +126,7 @@ class RegisterBlock:
         return dataclasses.replace(self, fetched={name: self._load(name) for name in small + bits})
 
     def with_bias(self, ring: Ring | None, item: jax.Array, consumer: jax.Array) -> Self:
-        """Waits for a dense bias, and takes this consumer's part into registers."""
+        """Waits for a dense bias, and takes this consumer's part into registers. The caller releases it."""
         if ring is None:
             return self
         tile, first = Tile.of(ring.data, ring.wait(item)), consumer * WARPGROUP_ROWS
@@ -136,7 +136,6 @@ class RegisterBlock:
             else tile.row_band(first, WARPGROUP_ROWS)
         )
         bias = part.read()[:, : self.shape[1]]
-        ring.release(item)
         return dataclasses.replace(self, fetched=self.fetched | {"bias": bias})
 
     def _index(self, axis: int) -> jax.Array:

@@ -268,6 +268,8 @@ class _Consumer(_Role):
         if "value" in totals and not sweep.adds_queries:
             second.release(item)
         first.release(item)
+        if self.scratch.bias:  # only now, when the products show that its loads have landed
+            self.scratch.bias.release(item)
         return totals
 
     def _recompute(

@@ -126,6 +126,7 @@ def drain(pending: int = 0) -> None:
 def _start_in_interpreter(a: Tile | jax.Array, b: Tile, total: Accumulator | None) -> Accumulator:
     """Ordinary reads, because the race detector does not follow those of `plgpu.wgmma`."""
     left, right = a.read() if isinstance(a, Tile) else a, b.read()
+    plgpu.commit_smem()  # lets TMA refill the tiles once they are released, as the hardware does
     product = jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
     return Accumulator(product if total is None else total + product)
 

@@ -184,13 +184,16 @@ class Tile:
         clear(chunks, first, stop)
 
     def read(self) -> jax.Array:
-        """Loads whole chunks into registers."""
+        """Loads whole chunks into registers.
+
+        An arrival on a barrier does not wait for these loads. So before TMA may refill the tile, a `fence`
+        or a finished product of their values must follow.
+        """
         chunks = self.chunks(self.columns)
         if interpreter.is_active():
             stored = chunks[...].transpose(1, 0, 2).reshape(self.rows, -1)
             first = self.first_column % chunk_width(self.dtype)
             stored = jax.lax.dynamic_slice_in_dim(stored, first, self.columns, axis=1)
-            plgpu.commit_smem()  # lets TMA refill the tile once it is released, as the hardware does
             return stored.T if self.transposed else stored
 
         # ldmatrix transposes 16-bit elements only. Wider ones are fetched one by one.
