@@ -232,6 +232,17 @@ def test_vmap_equals_a_loop(axes):
     assert_close(jit(jax.vmap(pk.paged_attention, axes))(*arrays), np.stack([plain(*one) for one in each]))
 
 
+def test_hopper_prefills_under_vmap_with_one_length_for_all():
+    query, pages = normal((2, 1, 72, 1, 8), jnp.bfloat16), normal((4, 32, 1, 8), jnp.bfloat16)
+    table = np.int32([[[0, 1]], [[3, 2]]])
+
+    def attend(query, table):
+        return pk.paged_attention(query, pages, pages, table, ints(50), implementation="hopper")
+
+    expected = jit(gathered)(query[:, 0], pages, pages, table[:, 0], ints(50, 50))
+    assert_close(jit(jax.vmap(attend))(query, table)[:, 0], expected, tolerance=2**-7)
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
 def test_heads_and_sequences_are_sharded_without_moving_the_pool(kind):

@@ -114,7 +114,7 @@ def prepare_pages(problem: AttentionProblem, inputs: Arrays, rows: int) -> dict[
     return {
         **{name: align(inputs[name]) for name in ("query", *CACHED)},
         "value_edge": align(cache.read(problem, inputs, "value", positions, problem.dtype)),
-        "key_range": jnp.concatenate(bounds, axis=1),
+        "key_range": jnp.broadcast_to(jnp.concatenate(bounds, axis=1), (problem.batch, 2)),
         "page_table": inputs["page_table"],
     }
 
