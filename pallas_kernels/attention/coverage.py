@@ -44,6 +44,14 @@ def without_lookups(problem: AttentionProblem, inputs: Arrays) -> tuple[Attentio
     return dataclasses.replace(problem, mask_mod=None).with_operands(inputs), inputs
 
 
+def problem_without_lookups(problem: AttentionProblem) -> AttentionProblem:
+    """The problem that `without_lookups` will give."""
+    if problem.mask_mod is None or problem.mask_mod.obstacle is None:
+        return problem
+    specs = jax.eval_shape(lambda inputs: without_lookups(problem, inputs)[1], problem.inputs)
+    return dataclasses.replace(problem, mask_mod=None).with_operands(specs)
+
+
 def pack_bits(mask: jax.Array, axis: int) -> jax.Array:
     """Packs each 32 booleans along `axis` into an int32, the first one lowest."""
     # XLA reduces a few bytes at memory speed, but transposes the whole mask to reduce 32 at once.

@@ -1,10 +1,14 @@
 """The paths of the Triton attention kernels that the conformance suite's default configs may not take."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_kernels as pk
 from tests.attention import test_caches
 from tests.attention.harness import Case, inputs, ints, normal
+from tests.support import offline
 
 CACHES = {name: case for name, (case, _) in (test_caches.CORE | test_caches.MORE).items()}
 del CACHES["int4-in-groups"]
@@ -30,3 +34,14 @@ def test_float32_with_a_traced_scale_and_a_bias_of_keys():
         inputs(2, 50, heads=1, dim=16, dtype=np.float32) | options | {"query_seq_lengths": ints(50, 9)}
     )
     case.check("triton", config={"backward": {"tile_q": 16, "block_k": 32}})
+
+
+def test_a_mask_mod_whose_dense_mask_pallas_cannot_address_is_refused():
+    def attend(x, ids):
+        return pk.flash_attention(
+            x, x, x, mask_mod=lambda b, h, q, k: ids[q] == ids[k], implementation="triton"
+        )
+
+    x, ids = jax.ShapeDtypeStruct((1, 2**16, 1, 16), jnp.bfloat16), jax.ShapeDtypeStruct((2**16,), jnp.int32)
+    with pytest.raises(ValueError, match="cannot address mask"):
+        offline.lower_for(attend, x, ids, chip="A100")

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 
 from pallas_kernels.attention import cache
-from pallas_kernels.attention.coverage import without_lookups
+from pallas_kernels.attention.coverage import problem_without_lookups, without_lookups
 from pallas_kernels.attention.hopper import configs
 from pallas_kernels.attention.hopper.backward import BackwardConfig, backward
 from pallas_kernels.attention.hopper.decode import configs as decode_configs
@@ -66,7 +66,8 @@ class _Decode(_HopperKernel[DecodeConfig]):
         return Standing.SPECIALIST if decode_configs.beats_forward(problem) else Standing.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
-        indexed = [problem.inputs["query"], problem.outputs["out"], *problem.side_operands.values()]
+        sides = problem_without_lookups(problem).side_operands
+        indexed = [problem.inputs["query"], problem.outputs["out"], *sides.values()]
         if max(spec.size for spec in indexed) > _MOST_INDEXED:
             return f"it decodes with queries, biases and masks of at most {_MOST_INDEXED} elements"
         return super().refusal(problem, chip)

@@ -1,10 +1,7 @@
 """The TPU passes behind the kernel interface."""
 
-import dataclasses
 import functools
 import itertools
-
-import jax
 
 from pallas_kernels.attention import coverage, visibility
 from pallas_kernels.attention.problem import AttentionProblem
@@ -56,9 +53,7 @@ class TpuAttention(Kernel[AttentionProblem, Config]):
 
 @functools.lru_cache(maxsize=256)
 def _legal_configs(problem: AttentionProblem, chip: Chip) -> tuple[Config, ...]:
-    if problem.mask_mod and problem.mask_mod.obstacle:
-        specs = jax.eval_shape(lambda inputs: coverage.without_lookups(problem, inputs)[1], problem.inputs)
-        problem = dataclasses.replace(problem, mask_mod=None).with_operands(specs)
+    problem = coverage.problem_without_lookups(problem)
 
     def fits(config: Config) -> bool:
         layout = Layout(problem, config)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from pallas_kernels.attention.coverage import without_lookups
+from pallas_kernels.attention.coverage import problem_without_lookups, without_lookups
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.triton import configs
 from pallas_kernels.attention.triton.backward import BackwardConfig, backward
@@ -27,7 +27,8 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
         return Standing.NATIVE if problem.dtype == jnp.float32 else Standing.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
-        if reason := triton.obstacle(problem, chip, problem.dtype, problem.precision or "default"):
+        as_run = problem_without_lookups(problem)
+        if reason := triton.obstacle(as_run, chip, problem.dtype, problem.precision or "default"):
             return reason
         if problem.score_mod and problem.score_mod.obstacle:
             return problem.score_mod.obstacle
