@@ -124,7 +124,8 @@ class Call:
             ("key_lengths", "key_value_seq_lengths", key_lengths, self.keys),
         ):
             if lengths is not None:
-                self.inputs[operand] = _clip(self._per_batch(name, lengths), 0, size)[:, None, None, None]
+                lengths = self._per_batch(name, positions(name, lengths))
+                self.inputs[operand] = _clip(lengths, 0, size)[:, None, None, None]
 
     def set_segments(self, query_ids: Any, key_ids: Any) -> None:
         if query_ids is None:
@@ -151,8 +152,8 @@ class Call:
                 raise ValueError(f"query_offset must be within ±{_MAX_POSITION}, but got {offset}.")
             self.options["offset"] = int(offset)
         elif offset is not None:
-            offset = _clip(self._per_batch("query_offset", offset), -_MAX_POSITION, _MAX_POSITION)
-            self.inputs["query_offset"] = offset[:, None, None, None]
+            offset = self._per_batch("query_offset", positions("query_offset", offset))
+            self.inputs["query_offset"] = _clip(offset, -_MAX_POSITION, _MAX_POSITION)[:, None, None, None]
 
     def set_reach(self, is_causal: Any, window: Any, mask_mod: Callable[..., Any] | None) -> None:
         """What a query sees by position. Follows `set_offset`."""
@@ -256,6 +257,18 @@ def array(name: str, value: Any, kind: Any, advice: str = "") -> jax.Array:
         advice = advice or "Convert it with astype."
         raise ValueError(f"{name} must hold {wanted[kind]}, but has dtype {x.dtype}. {advice}")
     return x
+
+
+def positions(name: str, value: Any) -> jax.Array:
+    """Lengths or offsets. Those on the host are clamped to int32 first, since JAX would wrap them."""
+
+    def clamped(x: Any) -> Any:
+        limits = np.iinfo(np.int32)
+        if isinstance(x, np.ndarray | np.integer) and x.dtype in (np.int64, np.uint64):
+            return np.clip(x, max(limits.min, np.iinfo(x.dtype).min), limits.max)
+        return min(max(x, limits.min), limits.max) if isinstance(x, int) else x
+
+    return array(name, jax.tree.map(clamped, value), jnp.integer)
 
 
 def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:

@@ -60,7 +60,7 @@ def paged_attention(
     call.set_arithmetic(precision=None, reproducible=False)
     call.set_scale(scale)
     call.set_soft_cap(logits_soft_cap)
-    key_lengths = arguments.array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
+    key_lengths = arguments.positions("key_value_seq_lengths", key_value_seq_lengths)
     call.set_lengths(query_seq_lengths, key_lengths)
     _set_reach(call, local_window_size)
     call.set_sinks(sinks)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.attention.arguments import Call
 from pallas_kernels.dispatch.recording import record
 from tests.attention.harness import inputs, ints, jit, normal
 from tests.support.offline import lower_for, needs_cuda_compiler
@@ -110,6 +111,19 @@ def test_without_keys_only_rows_in_use_have_their_sink():
     arrays = inputs(1, 3, 0, heads=2) | {"sinks": np.float32([1, 2]), "query_seq_lengths": ints(1)}
     _, log_sum_exp = jit(lambda arrays: pk.flash_attention(**arrays, return_residual=True))(arrays)
     np.testing.assert_array_equal(log_sum_exp[0], [[1, 2], [-np.inf] * 2, [-np.inf] * 2])
+
+
+@pytest.mark.parametrize("huge", [np.int64([2**32 + 1, -(2**32) + 9]), np.uint64([2**63, 0]), [2**40, -1]])
+def test_lengths_and_offsets_beyond_int32_are_clamped(huge):
+    def operands():
+        call = Call(**MAIN)
+        call.set_lengths(huge, huge)
+        call.set_offset(huge)
+        return [call.inputs[name].ravel() for name in ("query_lengths", "key_lengths", "query_offset")]
+
+    queries, keys, offsets = (x.tolist() for x in jit(operands)())
+    assert (queries, keys) == ([8, 0], [12, 0])
+    assert offsets[0] == 2**28 and offsets[1] <= 0
 
 
 def test_equal_meanings_are_one_problem():
