@@ -35,6 +35,7 @@ class Mod:
     with_slope: core.ClosedJaxpr | None = dataclasses.field(compare=False, repr=False)
     """Its value and derivative by the score alone."""
     in_kernel: bool = dataclasses.field(compare=False, repr=False)
+    is_gated: bool = dataclasses.field(default=False, repr=False)
 
     def __call__(self, arguments: Sequence[jax.Array], operands: Sequence[jax.Array]) -> jax.Array:
         """Evaluates it elementwise on ([score,] query position, key position) and its operands' values.
@@ -43,7 +44,7 @@ class Mod:
         """
         if self.in_kernel:
             return _on_blocks(self.value, [*arguments, *operands])[0]
-        own_ranks = [aval.ndim for aval in self.value.in_avals]
+        own_ranks = [aval.ndim for aval in self.value.in_avals] + [0] * self.is_gated
         return elementwise.map_elements(
             functools.partial(_on_scalars, self), [*arguments, *operands], own_ranks
         )
@@ -60,6 +61,10 @@ class Mod:
         """The same function for use outside kernels, where JAX may differentiate it in any way."""
         return dataclasses.replace(self, in_kernel=False)
 
+    def gated(self, operand: str) -> Self:
+        """Like `for_autodiff`, with a last operand of bools. Where it is false, a lookup has no tangent."""
+        return dataclasses.replace(self, operands=(*self.operands, operand), in_kernel=False, is_gated=True)
+
     @property
     def digest(self) -> str:
         """A short name for the function that is the same in every process."""
@@ -68,7 +73,7 @@ class Mod:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _on_scalars(mod: Mod, *scalars: Any) -> jax.Array:
-    return jnp.asarray(elementwise.run(mod.value, _bind_varying, *scalars)[0])
+    return jnp.asarray(elementwise.run(mod.value, _bind_varying, *scalars[: len(mod.value.in_avals)])[0])
 
 
 @_on_scalars.defjvp
@@ -76,7 +81,15 @@ def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
     if mod.with_tangent is None:  # A mask_mod.
         return _on_scalars(mod, *scalars), np.zeros((), jax.dtypes.float0)
     moving = [tangents[i] for i in floats_among(scalars)]
-    value, tangent = elementwise.run(mod.with_tangent, _bind_varying, *scalars, *moving)
+
+    def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+        results = _bind_varying(equation, arguments)
+        is_lookup = equation.primitive.name in elementwise.LOOKUPS
+        if mod.is_gated and is_lookup and any(arguments[0] is x for x in moving):
+            return [jnp.where(scalars[-1], x, 0) for x in results]
+        return results
+
+    value, tangent = elementwise.run(mod.with_tangent, bind, *scalars[: len(mod.value.in_avals)], *moving)
     return value, tangent
 
 

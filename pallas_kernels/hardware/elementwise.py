@@ -15,7 +15,7 @@ type Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS_WITH_DERIVATIVE = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_LOOKUPS = ("dynamic_slice", "gather")
+LOOKUPS = ("dynamic_slice", "gather")
 _RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape")
 _KERNEL_DTYPES = ("bool", "int32", "uint32", "float32")
 
@@ -141,7 +141,7 @@ def obstacle(equation: core.JaxprEqn) -> str | None:
     name = equation.primitive.name
     inputs: list[Any] = [atom.aval for atom in equation.invars]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
-    if name in _LOOKUPS:
+    if name in LOOKUPS:
         return "looks up a table by position"
     if name not in _NATIVE and name not in _REWRITTEN:
         return f"uses the primitive {name!r}"

@@ -84,6 +84,24 @@ def test_what_a_score_mod_closes_over_has_a_gradient(implementation):
     assert_close(*(jit(gradient(function))(*parameters) for function in (ours, as_bias)))
 
 
+def test_a_nan_slope_at_hidden_scores_stays_out_of_a_tables_gradient():
+    distance = np.maximum(np.arange(70)[:, None] - np.arange(70), 0)
+
+    def ours(table):
+        def score_mod(score, batch, head, query, key):
+            return score + table[head, abs(query - key)] * jnp.sqrt((query - key).astype(jnp.float32))
+
+        return pk.flash_attention(QUERY, KEY, VALUE, is_causal=True, score_mod=score_mod)
+
+    def as_bias(table):
+        return plain(QUERY, KEY, VALUE, (table[:, distance] * np.sqrt(np.float32(distance[None])))[None])
+
+    def d_table(attend):
+        return jit(jax.grad(lambda table: jnp.sin(attend(table)).sum()))(normal((2, 70)) / 8)
+
+    assert_close(d_table(ours), d_table(as_bias))
+
+
 def test_a_side_gradient_is_computed_only_on_demand():
     def backward_pass(argument):
         def loss(query, bias, sinks):

@@ -91,16 +91,19 @@ def _add_block(tiling: Tiling, block: Block, rows: Arrays, tangents: Arrays, sum
     for name in sorted(tangents.keys() - {*MAIN_OPERANDS, "sinks"}):
         primals[name], of_primals[name] = block.read(name).astype(tiling.dtype), tangents[name]
 
-    def to_scores(primals: Arrays) -> jax.Array:
+    def to_scores(problem: AttentionProblem, block: Block, primals: Arrays) -> jax.Array:
         dtypes = {name: spec.dtype for name, spec in problem.operands}
         sides = {name: x.astype(dtypes[name]) for name, x in primals.items() if name not in ("dots", "bias")}
         changed = dataclasses.replace(block, arrays={**block.arrays, **primals, **sides})
         return scores.from_dots(problem, changed, primals["dots"], partial=True).values
 
-    weights = scores.probabilities(problem, to_scores(primals), rows)
+    weights = scores.probabilities(problem, to_scores(problem, block, primals), rows)
     if problem.score_mod:
         primals, of_primals = _only_where(weights != 0, primals, of_primals)
-    of_weights = weights * (jax.jvp(to_scores, (primals,), (of_primals,))[1] * scores.unit(problem))
+        problem = dataclasses.replace(problem, score_mod=problem.score_mod.gated("has_weight"))
+        block = dataclasses.replace(block, arrays={**block.arrays, "has_weight": weights != 0})
+    _, of_scores = jax.jvp(functools.partial(to_scores, problem, block), (primals,), (of_primals,))
+    of_weights = weights * (of_scores * scores.unit(problem))
 
     of_weighted += tiling.weigh(scores.after_dropout(problem, block, of_weights), value)
     if "value" in tangents:
@@ -114,7 +117,7 @@ def _only_where(
     """A `score_mod` may have a NaN slope at a hidden score. This keeps it out of the gradients."""
     primals, tangents = dict(primals), dict(tangents)
     for name, x in primals.items():
-        if x.ndim == counts.ndim:  # Not a table.
+        if x.ndim == counts.ndim:  # A table is left to `Mod.gated`.
             primals[name], tangents[name] = (
                 jnp.broadcast_to(x, counts.shape),
                 jnp.where(counts, tangents[name], 0),
