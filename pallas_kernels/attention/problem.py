@@ -14,6 +14,7 @@ keys], with size 1 wherever it is constant. So a backend reads them all in one w
     scale                                 float32 [1, 1, 1, 1], only if it is traced
     dropout_seed_0, dropout_seed_1        uint32 [batch, heads, 1, 1]
     the `operands` of a `Mod`             [batch, heads, 1, 1], followed by a table's own axes
+Under `vmap`, sinks and the scale may also vary with the batch, and the scale with the key head.
 
 The forward pass gives `out` and, on request, each row's statistics as float32 [batch, heads, queries]:
     log_sum    log(sum(exp(score - row_max))), sinks included; -inf where a row has neither key nor sink

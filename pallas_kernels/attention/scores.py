@@ -165,16 +165,25 @@ def gradients(
     return d_bias, d_bias if scores.capped is None else d_bias * (1 - scores.capped * scores.capped)
 
 
+def with_traced_scale(problem: AttentionProblem, inputs: Arrays, gradient: jax.Array) -> jax.Array:
+    """Scales the gradient of the queries or the keys."""
+    return gradient * inputs["scale"].swapaxes(1, 2)[:, :, :: problem.heads // gradient.shape[2]]
+
+
 def scale_gradient(problem: AttentionProblem, inputs: Arrays, d_query: jax.Array) -> jax.Array:
     """From the queries' gradient before it is scaled. Its zeros would not stop a NaN past a length."""
     query = inputs["query"].astype(jnp.float32)
     if problem.has("query_lengths"):
         query = jnp.where(lax.broadcasted_iota(jnp.int32, query.shape, 1) < inputs["query_lengths"], query, 0)
-    return (d_query * query).sum(keepdims=True)
+    return _summed_like(inputs["scale"], (d_query * query).swapaxes(1, 2))
 
 
 def sink_gradient(sinks: jax.Array, rows: Mapping[str, jax.Array]) -> jax.Array:
     """From `backward_rows`: a sink is one more key, whose value is zero."""
     relative = sinks[..., 0].astype(rows["delta"].dtype) - rows.get("row_max", 0.0)
     weights = jnp.exp2(relative * LOG2_E - rows["log2_sum"])
-    return -(weights * rows["delta"]).sum((0, 2)).reshape(sinks.shape).astype(sinks.dtype)
+    return -_summed_like(sinks, (weights * rows["delta"])[..., None]).astype(sinks.dtype)
+
+
+def _summed_like(operand: jax.Array, terms: jax.Array) -> jax.Array:
+    return terms.sum([axis for axis, size in enumerate(operand.shape) if size == 1], keepdims=True)

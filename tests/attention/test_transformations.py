@@ -173,6 +173,28 @@ def test_vmap_over_the_query_and_one_option(name, kv_heads, queries, implementat
         Case(fixed | {name: np.asarray(x[i]) for name, x in mapped.items()}).assert_close({"out": out})
 
 
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("hopper", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("batch", "names"), [(1, ("sinks", "scale")), (2, ("sinks",))], ids=["into the batch", "into heads"]
+)
+def test_vmap_of_gradients_with_a_mapped_scale_and_sinks(batch, names, implementation):
+    """Two parts of two heads are as many as the four queries, so a scale on the wrong axis would fit."""
+    main = inputs(batch, 4, heads=2, dim=16)
+    mapped = {"scale": np.float32([0.1, 0.5]), "sinks": normal((2, 2))}
+    cases = [Case(main | {name: np.asarray(x[i]) for name, x in mapped.items()}) for i in range(2)]
+
+    def gradients(own):
+        def attend(moving):
+            return pk.flash_attention(**main | own | moving, implementation=implementation)
+
+        moving = {name: (main | own)[name] for name in ("query", "key", *names)}
+        return jax.vjp(attend, moving)[1](cases[0].cotangents[0])[0]
+
+    results = jit(jax.vmap(gradients))(mapped)
+    for i, case in enumerate(cases):
+        case.assert_close({name: np.asarray(x)[i] for name, x in results.items()})
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 def test_vmap_leaves_lengths_and_offsets_the_same_for_all_heads(queries):
     """With one key head, the heads are the cheapest axis to fold into."""

@@ -60,7 +60,9 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
     if problem.scale is None:  # the kernel applies only a static scale
         found["d_scale"] = scores.scale_gradient(problem, inputs, d_query)
-        found |= {"d_query": d_query * inputs["scale"], "d_key": d_key * inputs["scale"]}
+        found |= {
+            name: scores.with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")
+        }
     elif config.sweeps == 1:
         found["d_query"] = d_query * problem.scale
     if "bias" in problem.side_gradients:

@@ -71,7 +71,9 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     found["d_query"] = _query_gradient(problem, config.by_queries, chip, arrays)
     if problem.scale is None:  # The kernels apply only a static scale.
         found["d_scale"] = scores.scale_gradient(problem, inputs, found["d_query"])
-        found |= {name: found[name] * inputs["scale"] for name in ("d_query", "d_key")}
+        found |= {
+            name: scores.with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")
+        }
     if "bias" in problem.side_gradients:
         found["d_bias"] = _bias_gradient(problem, config.by_queries, chip, arrays)
     if "sinks" in problem.side_gradients:
