@@ -232,6 +232,7 @@ def test_vmap_equals_a_loop(axes):
     assert_close(jit(jax.vmap(pk.paged_attention, axes))(*arrays), np.stack([plain(*one) for one in each]))
 
 
+@pytest.mark.slow
 def test_hopper_prefills_under_vmap_with_one_length_for_all():
     query, pages = normal((2, 1, 72, 1, 8), jnp.bfloat16), normal((4, 32, 1, 8), jnp.bfloat16)
     table = np.int32([[[0, 1]], [[3, 2]]])
