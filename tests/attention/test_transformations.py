@@ -84,6 +84,24 @@ def test_what_a_score_mod_closes_over_has_a_gradient(implementation):
     assert_close(*(jit(gradient(function))(*parameters) for function in (ours, as_bias)))
 
 
+def test_a_nan_slope_at_hidden_scores_stays_out_of_a_tables_gradient():
+    distance = np.maximum(np.arange(70)[:, None] - np.arange(70), 0)
+
+    def ours(table):
+        def score_mod(score, batch, head, query, key):
+            return score + table[head, abs(query - key)] * jnp.sqrt((query - key).astype(jnp.float32))
+
+        return pk.flash_attention(QUERY, KEY, VALUE, is_causal=True, score_mod=score_mod)
+
+    def as_bias(table):
+        return plain(QUERY, KEY, VALUE, (table[:, distance] * np.sqrt(np.float32(distance[None])))[None])
+
+    def d_table(attend):
+        return jit(jax.grad(lambda table: jnp.sin(attend(table)).sum()))(normal((2, 70)) / 8)
+
+    assert_close(d_table(ours), d_table(as_bias))
+
+
 def test_a_side_gradient_is_computed_only_on_demand():
     def backward_pass(argument):
         def loss(query, bias, sinks):
@@ -153,6 +171,28 @@ def test_vmap_over_the_query_and_one_option(name, kv_heads, queries, implementat
     outs = jit(jax.vmap(lambda own: pk.flash_attention(**fixed | own, implementation=implementation)))(mapped)
     for i, out in enumerate(np.asarray(outs)):
         Case(fixed | {name: np.asarray(x[i]) for name, x in mapped.items()}).assert_close({"out": out})
+
+
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("hopper", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("batch", "names"), [(1, ("sinks", "scale")), (2, ("sinks",))], ids=["into the batch", "into heads"]
+)
+def test_vmap_of_gradients_with_a_mapped_scale_and_sinks(batch, names, implementation):
+    """Two parts of two heads are as many as the four queries, so a scale on the wrong axis would fit."""
+    main = inputs(batch, 4, heads=2, dim=16)
+    mapped = {"scale": np.float32([0.1, 0.5]), "sinks": normal((2, 2))}
+    cases = [Case(main | {name: np.asarray(x[i]) for name, x in mapped.items()}) for i in range(2)]
+
+    def gradients(own):
+        def attend(moving):
+            return pk.flash_attention(**main | own | moving, implementation=implementation)
+
+        moving = {name: (main | own)[name] for name in ("query", "key", *names)}
+        return jax.vjp(attend, moving)[1](cases[0].cotangents[0])[0]
+
+    results = jit(jax.vmap(gradients))(mapped)
+    for i, case in enumerate(cases):
+        case.assert_close({name: np.asarray(x)[i] for name, x in results.items()})
 
 
 @pytest.mark.parametrize("queries", [1, 40])
