@@ -29,11 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.fail_above >= 0:
         raise ValueError(f"--fail-above must be a percentage of at least 0, got {options.fail_above}.")
-    model, chip = files.read_model(options.config), target_chip(options.chip)
-    if options.dtype:
-        model = dataclasses.replace(
-            model, dtype=reading.dtype_name(options.dtype, "--dtype", reading.WIDE_DTYPES)
-        )
+    model = files.in_dtype(files.read_model(options.config), options.dtype, "--dtype")
+    chip = target_chip(options.chip)
     tokens = reading.size(options.tokens, "--tokens")
     findings, total = check_model(model, tokens, chip, options.config.name or str(options.config))
     shares = [finding.wasted_microseconds / total for finding in findings]

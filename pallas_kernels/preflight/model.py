@@ -8,14 +8,12 @@ from pallas_kernels.preflight.costs import Product
 from pallas_kernels.preflight.rules import Finding
 from pallas_kernels.workloads.models import Model
 
-_SIZES = {"router": "experts", "experts": "mlp", "MLP": "mlp", "logits": "vocabulary"}
-"""The size that a layer has besides the model's width, by the first word of its name."""
-
 
 def check_model(model: Model, tokens: int, chip: Chip, file: str) -> tuple[list[Finding], float]:
     """The findings for one forward pass in plain JAX, and the microseconds that its products take in all."""
     findings, total = [], 0.0
-    for layer, call in model.products(tokens).items():
+    for projection in model.projections(tokens):
+        call = projection.call
         product = Product(
             m=call.m,
             n=call.n,
@@ -24,9 +22,9 @@ def check_model(model: Model, tokens: int, chip: Chip, file: str) -> tuple[list[
             dtype=jnp.dtype(call.dtype),
             minor_sides=("k", "k" if call.transposed else "n", "n"),
         )
-        count = 1 if layer == "logits" else model.layers * (2 if call.gated or layer == "experts up" else 1)
-        sizes = ("width", _SIZES.get(layer.split()[0], "heads"))
-        place = f"{file}, {layer} ({', '.join(model.keys[size] for size in sizes)})"
+        count = projection.count * (1 + call.gated)
+        settings = dict.fromkeys(model.keys[size] for size in projection.sizes)
+        place = f"{file}, {projection.name} ({', '.join(settings)})"
         findings += [(finding, place, count) for finding in rules.of_product(product, chip)]
         total += count * costs.microseconds(product, chip)
     return rules.gathered(findings), total

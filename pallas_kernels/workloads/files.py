@@ -31,11 +31,18 @@ def read_model(path: Path) -> Model:
     path = _config_path(path)
     with _blaming(path):
         document = reading.read_object(path)
-        return (
-            _model(document["model"], path)
-            if _is_workload(document) and "model" in document
-            else Model.from_config(document)
-        )
+        if not _is_workload(document):
+            return Model.from_config(document)
+        if "model" not in document:
+            raise ValueError('it lists calls, but has no "model".')
+        return in_dtype(_model(document["model"], path), document.get("dtype"))
+
+
+def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
+    """None keeps the config's."""
+    if dtype is None:
+        return model
+    return dataclasses.replace(model, dtype=reading.dtype_name(dtype, name, reading.WIDE_DTYPES))
 
 
 def _is_workload(document: Mapping[str, Any]) -> bool:
@@ -75,11 +82,9 @@ def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Call]:
 
 
 def _model_calls(model: Model, settings: Mapping[str, Any]) -> list[Call]:
-    usage = USAGE_DEFAULTS | dict(settings)
-    if "dtype" in usage:
-        model = dataclasses.replace(
-            model, dtype=reading.dtype_name(usage["dtype"], allowed=reading.WIDE_DTYPES)
-        )
+    model = in_dtype(model, settings.get("dtype"))
+    usual_context = min(USAGE_DEFAULTS["context"], model.sequence or reading.MOST_SIZE)
+    usage = USAGE_DEFAULTS | {"context": usual_context} | dict(settings)
     training, context = reading.flag(usage["training"], "training"), reading.size(usage["context"], "context")
     calls = []
     for tokens in filter(None, reading.sizes(usage["tokens"], "tokens", least=0)):

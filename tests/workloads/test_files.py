@@ -53,6 +53,7 @@ def test_a_config_gives_one_layers_calls_and_the_logits(read):
         {"model_type": "llava", "text_config": CONFIG, "vision_config": {"hidden_size": 64}},
         {"model_type": "llava", "torch_dtype": "float16", "text_config": CONFIG | {"torch_dtype": None}},
         CONFIG | {"vision_config": {"model_type": "qwen2_vl", "hidden_size": 64, "intermediate_size": 96}},
+        CONFIG | {"intermediate_size": [1408] * 4, "num_experts": 0, "shared_expert_intermediate_size": 0},
         {"model": CONFIG},
     ],
 )
@@ -75,6 +76,10 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
         (CONFIG | {"hidden_size": -1}, "hidden_size must be a whole number"),
         (CONFIG | {"intermediate_size": 0}, "intermediate_size must be a whole number"),
         (CONFIG | {"num_key_value_heads": 3}, "not a multiple"),
+        (CONFIG | {"num_experts": 4, "num_experts_per_tok": 8}, "8 experts, but has only 4"),
+        (CONFIG | {"num_experts": 4, "first_k_dense_replace": 3}, "lacks 'num_hidden_layers'"),
+        (CONFIG | {"num_experts": 4, "decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number"),
+        (CONFIG | {"intermediate_size": [64, 128]}, "intermediate_size must be a whole number"),
         (CONFIG | {"torch_dtype": "int3"}, "torch_dtype must be one of"),
         ({"model": CONFIG, "token": 5}, "Did you mean 'tokens'"),
         ({"model": "absent.json"}, "absent.json: it cannot be read"),
@@ -107,6 +112,92 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, cause)
 def test_model_families(config, want):
     model = Model.from_config({"hidden_size": 512, "num_attention_heads": 8} | config)
     assert {name: getattr(model, name) for name in want} == want
+
+
+DEEPSEEK_V3 = {
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
+QWEN2_MOE = {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "decoder_sparse_step": 1,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "vocab_size": 151936,
+}
+LLAMA4_MAVERICK = {
+    "model_type": "llama4_text",
+    "hidden_size": 5120,
+    "intermediate_size": 8192,
+    "intermediate_size_mlp": 16384,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 1,
+    "interleave_moe_layer_step": 2,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "vocab_size": 202048,
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "active_billions"),
+    [(DEEPSEEK_V3, 671.0, 37.6), (QWEN2_MOE, 14.3, 2.7), ({"text_config": LLAMA4_MAVERICK}, 400.7, 17.2)],
+)
+def test_the_products_of_expert_models_add_up_to_their_parameters(config, billions, active_billions):
+    model = Model.from_config(config)
+    total = active = model.vocabulary * model.width
+    for each in model.projections(tokens=1):
+        total += each.count * each.call.flops / 2 / each.call.m * (each.call.groups or 1)
+        active += each.count * each.call.flops / 2
+    assert (round(total / 1e9, 1), round(active / 1e9, 1)) == (billions, active_billions)
+
+
+@pytest.mark.parametrize(
+    ("layout", "expert_layers"),
+    [
+        ({}, 7),
+        ({"first_k_dense_replace": 1, "moe_layer_freq": 2}, 3),
+        ({"decoder_sparse_step": 2, "mlp_only_layers": [0, 1]}, 2),
+        ({"moe_layers": [6], "interleave_moe_layer_step": 1}, 1),
+        ({"expert_layer_period": 4, "expert_layer_offset": 3}, 1),
+        ({"mlp_layer_types": ["dense"] * 2 + ["sparse"] * 5}, 5),
+        ({"moe_layer_freq": [0] + [1] * 6}, 6),
+    ],
+)
+def test_layers_without_experts_have_a_dense_mlp(layout, expert_layers):
+    model = Model.from_config(CONFIG | {"num_hidden_layers": 7, "num_experts": 4} | layout)
+    counts = {each.name: each.count for each in model.projections(tokens=1)}
+    assert (counts["experts down"], counts.get("MLP down", 0)) == (expert_layers, 7 - expert_layers)
+
+
+def test_only_the_default_context_is_cut_to_the_models_length(read):
+    short = CONFIG | {"max_position_embeddings": 1024}
+    assert [read(short, tokens=[0], **flags)[0].keys for flags in ({}, {"context": 4096})] == [1024, 4096]
+
+
+def test_a_workloads_dtype_applies_to_its_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model": CONFIG, "dtype": "f32"}))
+    assert files.read_model(tmp_path).dtype == "float32"
 
 
 def test_a_huge_file_is_refused_without_being_parsed(read, monkeypatch):
