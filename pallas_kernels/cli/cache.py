@@ -1,7 +1,7 @@
 """List, export, merge or clear stored tuning results."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import rich.box
@@ -9,15 +9,16 @@ import rich.table
 
 from pallas_kernels.cli import common
 from pallas_kernels.tuner import store
-from pallas_kernels.tuner.results import Result, UnreadableError, decode, describe, encode
+from pallas_kernels.tuner.results import Result, UnreadableError, brief, decode, encode
+from pallas_kernels.tuner.search import BREADTHS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(action=_list, shipped=False, device="", operation="", cache_dir=None)
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--device", default="", metavar="TEXT", help="only device kinds that hold this text")
-    shared.add_argument("--operation", default="", metavar="TEXT", help="only these, such as matmul")
-    shared.add_argument("--cache-dir", type=Path, metavar="FOLDER", help="in place of the user's cache")
+    _add_selection(parser)
+    # Without defaults of their own, so that an action keeps the flags that came before its name.
+    shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    _add_selection(shared)
     actions = parser.add_subparsers(title="actions", metavar="ACTION")
 
     def add(action: Callable[[argparse.Namespace], str]) -> argparse.ArgumentParser:
@@ -31,12 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(_clear)
 
 
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="TEXT", help="only device kinds that hold this text")
+    parser.add_argument("--operation", metavar="TEXT", help="only these, such as matmul")
+    parser.add_argument("--cache-dir", type=Path, metavar="FOLDER", help="in place of the user's cache")
+
+
 def run(options: argparse.Namespace) -> int:
     common.console().print(options.action(options), soft_wrap=True)
     return 0
 
 
 def _store(options: argparse.Namespace) -> store.Store:
+    if options.shipped and options.cache_dir:
+        raise ValueError("--shipped and --cache-dir name different folders. Give one of them.")
     if options.shipped:
         return store.at(store.TABLES)
     return store.at(options.cache_dir.absolute()) if options.cache_dir else store.user()
@@ -49,8 +58,11 @@ def _wanted(options: argparse.Namespace, result: Result) -> bool:
 
 
 def _selected(options: argparse.Namespace) -> list[Result]:
-    """Of results with one key, the one that lookups find."""
-    oldest_first = reversed(_store(options).results())
+    return _latest(options, reversed(_store(options).results()))
+
+
+def _latest(options: argparse.Namespace, oldest_first: Iterable[Result]) -> list[Result]:
+    """The wanted results. Of those with one key, the one that lookups find."""
     return list({result.key: result for result in oldest_first if _wanted(options, result)}.values())
 
 
@@ -66,8 +78,8 @@ def _list(options: argparse.Namespace) -> str:
     )
     for result in selected:
         best = result.choices[0]
-        problem = f"{result.operation} {result.pass_name}: {describe(result.signature)}"
-        config = f"{best.implementation} {describe(best.config)}"
+        problem = f"{result.operation} {result.pass_name}: {brief(result.signature)}"
+        config = f"{best.implementation} {brief(best.config)}"
         table.add_row(
             result.device_kind, problem, config, f"{best.microseconds:,.1f}", result.search, result.jax
         )
@@ -80,6 +92,10 @@ def _export(options: argparse.Namespace) -> str:
     """write the results to one file"""
     common.check_writable(options.file)
     selected = _selected(options)
+    if not selected:
+        raise ValueError(f"{_store(options).folder} has no results to export{_filters(options)}.")
+    if options.file.exists() and not options.file.is_file():
+        raise ValueError(f"{options.file} is not a regular file.")
     if options.file.exists() and options.file.stat().st_size:
         try:
             decode(options.file.read_bytes())
@@ -89,20 +105,46 @@ def _export(options: argparse.Namespace) -> str:
     return f"Wrote {_counted(len(selected))} to {options.file}."
 
 
+def _filters(options: argparse.Namespace) -> str:
+    given = [f"--{name} {text}" for name in ("device", "operation") if (text := getattr(options, name))]
+    return f" with {' '.join(given)}" if given else ""
+
+
 def _merge(options: argparse.Namespace) -> str:
-    """add the results of files or folders; they replace older ones for the same problem"""
-    incoming = []
-    for given in options.files:
-        for path in sorted(given.glob("*.json")) if given.is_dir() else [given]:
-            try:
-                incoming += [result for result in store.read(path) if _wanted(options, result)]
-            except UnreadableError as error:
-                raise ValueError(f"{path}: {error}. Nothing was merged.") from None
-    _store(options).write(incoming)
-    return f"Merged {_counted(len(incoming))} into {_store(options).folder}."
+    """add the results of files or folders; each replaces an earlier one, unless that searched more widely"""
+    incoming = [result for path in options.files for result in _latest(options, _read(path))]
+    known = {result.key: result for result in _selected(options)}
+    merged = {}
+    for result in incoming:
+        if result.key not in known or not _outranks(known[result.key], result):
+            known[result.key] = merged[result.key] = result
+    _store(options).write(list(merged.values()))
+    kept = len({result.key for result in incoming} - merged.keys())
+    note = f" Kept {_counted(kept)} from a wider search." if kept else ""
+    return f"Merged {_counted(len(merged))} into {_store(options).folder}.{note}"
+
+
+def _read(path: Path) -> list[Result]:
+    """The oldest first. A folder is read as a cache is: a damaged file in it costs a warning."""
+    try:
+        results = store.Store(path).results()[::-1] if path.is_dir() else store.read(path)
+    except (UnreadableError, OSError) as error:
+        raise ValueError(f"{path}: {getattr(error, 'strerror', error)}. Nothing was merged.") from None
+    if not results:
+        raise ValueError(f"{path} holds no tuning results. Nothing was merged.")
+    return results
+
+
+def _outranks(old: Result, new: Result) -> bool:
+    """Whether `old` comes from a wider search, of kernels that `new` does not show to have changed since."""
+    versions = {choice.kernel: choice.version for choice in old.choices}
+    is_stale = any(versions.get(choice.kernel, choice.version) < choice.version for choice in new.choices)
+    return BREADTHS.get(old.search, 0) > BREADTHS.get(new.search, 0) and not is_stale
 
 
 def _clear(options: argparse.Namespace) -> str:
-    """delete the results; files that cannot be read are left alone"""
+    """delete the results; read-only and damaged files are left alone"""
     removed = _store(options).remove(lambda result: _wanted(options, result))
-    return f"Deleted {_counted(removed)} from {_store(options).folder}."
+    left = len(_selected(options))
+    note = f" Left {_counted(left)} in read-only files." if left else ""
+    return f"Deleted {_counted(removed)} from {_store(options).folder}.{note}"

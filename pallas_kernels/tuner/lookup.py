@@ -174,7 +174,7 @@ def _distance(signature: Mapping[str, Any], bucket: Mapping[str, Any], result: R
 def _apply(question: Question, result: Result, source: str, is_exact: bool) -> Tuned | None:
     """The result's best choice that is still legal. A stored config is never run unchecked."""
     kernels = {kernel_name(kernel): kernel for kernel in question.kernels}
-    choices = [each for each in result.choices if question.implementation in (None, each.implementation)]
+    choices = result.choices_for(question.implementation)
     if not choices:
         return None
     best = choices[0]

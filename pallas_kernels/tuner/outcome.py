@@ -16,7 +16,7 @@ import rich.text
 
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.tuner.lookup import Question, kernel_name
-from pallas_kernels.tuner.results import Choice, Plain, Result, describe
+from pallas_kernels.tuner.results import Choice, Plain, Result, brief
 
 CHOICES_PER_KERNEL = 3
 """The runners-up serve nearby shapes for which the winner is not legal."""
@@ -34,6 +34,14 @@ class Trial:
     microseconds: float | None
     """None if it was rejected."""
     verdict: str
+
+    @property
+    def implementation(self) -> str:
+        return self.kernel.partition("/")[0]
+
+    @property
+    def was_tried(self) -> bool:
+        return not self.verdict.startswith("not tried")
 
 
 def in_order_of_merit(trials: Iterable[Trial]) -> tuple[Trial, ...]:
@@ -81,16 +89,14 @@ class Outcome:
         libraries = {kernel_name(kernel) for kernel in question.kernels if kernel.is_library}
         trials = [
             Trial(**dataclasses.asdict(choice), is_library=choice.kernel in libraries, verdict="runner-up")
-            for choice in result.choices
+            for choice in result.choices_for(question.implementation)
         ]
         trials[0] = dataclasses.replace(trials[0], verdict="won")
         return cls.of(question, status="stored", search=result.search, trials=tuple(trials))
 
     @property
     def title(self) -> str:
-        """Options that are off are left out."""
-        shown: Plain = {name: value for name, value in self.signature.items() if value not in (False, "")}
-        return f"{self.operation} {self.pass_name}: {describe(shown)}"
+        return f"{self.operation} {self.pass_name}: {brief(self.signature)}"
 
     @property
     def least_microseconds(self) -> float:
@@ -111,7 +117,8 @@ class Outcome:
         """Why there is no winner."""
         if self.status == "skipped":
             return "skipped: the time budget ran out"
-        return f"failed: {self.reason or '; '.join(dict.fromkeys(t.verdict for t in self.trials[:3]))}"
+        commonest = collections.Counter(trial.verdict for trial in self.trials).most_common(3)
+        return f"failed: {self.reason or '; '.join(verdict for verdict, _ in commonest)}"
 
     def teraflops(self, trial: Trial) -> float:
         return self.flops / (trial.microseconds or math.inf) / 1e6
@@ -137,17 +144,17 @@ class Outcome:
         )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TuningReport:
     """One outcome per distinct problem, costliest first. Print it for a table."""
 
     outcomes: tuple[Outcome, ...]
     seconds: float
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         text = io.StringIO()
         rich.console.Console(file=text, width=110).print(self)
-        return text.getvalue()
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def __rich__(self) -> rich.console.Group:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, leading=1)
@@ -174,6 +181,7 @@ class TuningReport:
         """Writes a self-contained page: heat maps, a roofline, and why each candidate lost."""
         from pallas_kernels.tuner.page import render
 
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(render(self), encoding="utf-8")
 
 
@@ -183,11 +191,17 @@ def cells(outcome: Outcome) -> list[str]:
     if not winner or not winner.microseconds:
         return [outcome.title, outcome.explanation, "", "", "", ""]
     theirs = library.microseconds if library else None
+    untimed = "rejected" if any(each.is_library and each.is_default for each in outcome.trials) else "none"
     return [
         outcome.title,
-        f"{winner.kernel.partition('/')[0]} {describe(winner.config)}",
+        f"{winner.implementation} {brief(winner.config)}",
         f"{winner.microseconds:,.1f}",
-        f"{outcome.teraflops(winner):.3g}",
-        f"{theirs:,.1f}" if theirs else "none",
+        three_digits(outcome.teraflops(winner)) if outcome.flops else "",
+        f"{theirs:,.1f}" if theirs else untimed,
         f"{theirs / winner.microseconds:.2f}" if theirs else "",
     ]
+
+
+def three_digits(value: float) -> str:
+    """Or more, so that a large number needs no exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

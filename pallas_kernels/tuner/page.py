@@ -1,51 +1,68 @@
 """A tuning report as one HTML page, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from html import escape
 
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.tuner.outcome import Outcome, Trial, TuningReport, cells
-from pallas_kernels.tuner.results import describe
+from pallas_kernels.tuner.outcome import Outcome, Trial, TuningReport, cells, three_digits
+from pallas_kernels.tuner.results import brief
 
 STYLE = """
-:root { color-scheme: light dark; --ours: #1f6feb; --library: #d9730d; --line: #8884; --faint: #777 }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.2rem } h3 { font-size: 1rem; margin: 2rem 0 .5rem; overflow-wrap: anywhere }
+:root { color-scheme: light dark; --ours: #1f6feb; --library: #d9730d; --line: #8884; --faint: #808080 }
+body { font: 14px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.2rem } h3 { font-size: 1rem; margin: 0 0 .5rem; overflow-wrap: anywhere }
+section { border-top: 1px solid var(--line); padding: 1.2rem 0 .8rem } section p { margin: .5rem 0 }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid var(--line) }
+th, td { padding: .3rem .5rem; text-align: left; border-bottom: 1px solid var(--line) }
 .number { text-align: right; white-space: nowrap } .faint, caption { color: var(--faint) }
-a { color: inherit } caption { text-align: left; caption-side: bottom; padding: .3rem 0; min-width: 22rem }
-.bars { min-width: 9rem } .bars div { height: .5rem; margin: 2px 0; background: var(--ours) }
+.fault { color: #e5484d } .wide { display: block; min-width: 16rem; overflow-wrap: anywhere }
+a { color: inherit; text-decoration-color: var(--line) } details { font-size: 13px }
+caption { text-align: left; padding: .3rem 0 } summary { cursor: pointer; margin: .5rem 0 }
+.bars { min-width: 7rem } .bars div { height: .45rem; margin: 2px 0; background: var(--ours) }
 .bars .library { background: var(--library) }
-.heat td, .heat th { text-align: center; border: 2px solid Canvas; min-width: 3.5rem }
-.heat td[style] { color: #111 } .heat .won { outline: 2px solid CanvasText; outline-offset: -2px }
+.heat td, .heat th { text-align: center; border: 2px solid Canvas; min-width: 3.5rem; white-space: nowrap }
+.heat td { background: #8881 } .heat td[style] { color: #111 }
+.heat .won { outline: 2px solid CanvasText; outline-offset: -2px; font-weight: bold }
 .key { display: inline-block; width: .7em; height: .7em; margin-right: .3em; background: var(--ours) }
-.key.library { background: var(--library) } summary { cursor: pointer; margin: .5rem 0 }
-svg { width: 100%; max-width: 46rem; font-size: 12px } svg text { fill: currentColor }
+.key.library { background: var(--library) }
+svg { width: 100%; min-width: 36rem; max-width: 60rem; font-size: 12px } svg text { fill: currentColor }
 """
 KEY = '<span class="key"></span>the winner &nbsp; <span class="key library"></span>the library, untuned'
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 720, 360, 64, 44, 14
+HEAT_KEY = (
+    "A heat map's cell is the best candidate of that block shape, with its speed as a share of the winner's. "
+    "An empty cell was not tried."
+)
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 960, 480, 64, 44, 14
+LABEL_ROOM = 20
+"""Points of the roofline that are closer than this share a label."""
 
 
 def render(report: TuningReport) -> str:
     numbered = list(enumerate(report.outcomes, start=1))
     chips = dict.fromkeys(outcome.chip for outcome in report.outcomes)
+    body = [
+        f"<h2>Beside the library</h2><p>Speed of {KEY}</p>{_overview(numbered)}",
+        *(_roofline(chip, [pair for pair in numbered if pair[1].chip == chip]) for chip in chips),
+        f"<h2>Candidates</h2><p>{HEAT_KEY}</p>",
+        *(_section(number, outcome) for number, outcome in numbered),
+    ]
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8"><title>Tuning report</title>',
             f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style>',
             f"<h1>Tuning report</h1><p>{escape(report.summary)}</p>",
-            f"<h2>Beside the library</h2><p>Speed of {KEY}</p>{_overview(numbered)}",
-            *(_roofline(chip, [pair for pair in numbered if pair[1].chip == chip]) for chip in chips),
-            "<h2>Candidates</h2>",
-            *(_section(number, outcome) for number, outcome in numbered),
+            *(body if numbered else []),
             "</html>\n",
         ]
     )
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int]) -> str:
+def _span(kinds: str, text: str) -> str:
+    return f'<span class="{kinds}">{escape(text)}</span>'
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Container[int]) -> str:
     """The cells are HTML."""
 
     def line(tag: str, row: Sequence[str]) -> str:
@@ -59,16 +76,16 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequ
 def _overview(numbered: Sequence[tuple[int, Outcome]]) -> str:
     rows = []
     for number, outcome in numbered:
-        title, *rest = map(escape, cells(outcome))
+        title, _, *figures = map(escape, cells(outcome))
+        winner = escape(outcome.winner.implementation) if outcome.winner else _span("fault", outcome.status)
         times = {kind: trial.microseconds for kind, trial in _contenders(outcome) if trial.microseconds}
         bars = "".join(
             f'<div class="{kind}" style="width: {min(times.values()) / time:.0%}"></div>'
             for kind, time in times.items()
         )
-        rows.append(
-            [str(number), f'<a href="#p{number}">{title}</a>', *rest, f'<div class="bars">{bars}</div>']
-        )
-    headings = ["", "Problem", "Config", "Time µs", "TFLOP/s", "Library µs", "Ratio", "Speed"]
+        link = f'<a class="wide" href="#p{number}">{title}</a>'
+        rows.append([str(number), link, winner, *figures, f'<div class="bars">{bars}</div>'])
+    headings = ["", "Problem", "Winner", "Time µs", "TFLOP/s", "Library µs", "Ratio", "Speed"]
     return _table(headings, rows, numbers=(0, 3, 4, 5, 6))
 
 
@@ -84,7 +101,7 @@ def _roofline(chip: Chip, numbered: Sequence[tuple[int, Outcome]]) -> str:
         (outcome.flops / outcome.bytes_moved, outcome.teraflops(trial), kind, number, outcome.title)
         for number, outcome in numbered
         if outcome.flops
-        for kind, trial in reversed(_contenders(outcome))
+        for kind, trial in _contenders(outcome)
     ]
     if not points:
         return ""
@@ -111,15 +128,13 @@ def _roofline(chip: Chip, numbered: Sequence[tuple[int, Outcome]]) -> str:
         parts.append(f'<text x="{LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{value:g}</text>')
     roof = f"M{LEFT} {y(peak * left / ridge)}L{x(ridge)} {y(peak)}H{x(right)}"
     parts.append(f'<path d="{roof}" fill="none" stroke="currentColor" stroke-width="1.5"/>')
-    for intensity, speed, kind, number, title in points:
-        place, label = (
-            f'cx="{x(intensity)}" cy="{y(speed)}"',
-            escape(f"{number}. {title}: {speed:.3g} TFLOP/s"),
+    for intensity, speed, kind, number, title in sorted(points, key=lambda point: point[2] == "ours"):
+        place = f'cx="{x(intensity)}" cy="{y(speed)}" r="{4 if kind == "ours" else 6}"'
+        tip = escape(f"{number}. {title}: {three_digits(speed)} TFLOP/s")
+        parts.append(
+            f'<a href="#p{number}"><circle {place} fill="var(--{kind})"><title>{tip}</title></circle></a>'
         )
-        radius = 4 if kind == "ours" else 6
-        parts.append(f'<circle {place} r="{radius}" fill="var(--{kind})"><title>{label}</title></circle>')
-        if kind == "ours" and len(numbered) <= 12:
-            parts.append(f'<text x="{x(intensity) + 8}" y="{y(speed) + 14}">{number}</text>')
+    parts += _labels([(x(each[0]), y(each[1]), each[3]) for each in points if each[2] == "ours"])
     parts.append(f'<text x="{WIDTH / 2}" y="{HEIGHT - 6}" text-anchor="middle">operations per byte</text>')
     parts.append(
         f'<text transform="translate(12 {floor / 2}) rotate(-90)" text-anchor="middle">TFLOP/s</text>'
@@ -127,8 +142,18 @@ def _roofline(chip: Chip, numbered: Sequence[tuple[int, Outcome]]) -> str:
     return (
         f"<h2>Roofline of {escape(chip.kind)}</h2><p>{KEY}. The line is the nominal limit: "
         f"{chip.bandwidth / 1e9:,.0f} GB/s, and {peak:g} TFLOP/s in 16 bits.</p>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Roofline">{"".join(parts)}</svg>'
+        f'<div class="scroll"><svg viewBox="0 0 {WIDTH} {HEIGHT}" aria-label="Roofline">'
+        f"{''.join(parts)}</svg></div>"
     )
+
+
+def _labels(points: Sequence[tuple[float, float, int]]) -> list[str]:
+    """Each crowd of points gets the number of its costliest problem, which comes first."""
+    numbers: dict[tuple[float, float], int] = {}
+    for x, y, number in points:
+        if all(math.dist(place, (x, y)) >= LABEL_ROOM for place in numbers):
+            numbers[x, y] = number
+    return [f'<text x="{x + 6:.1f}" y="{y + 18:.1f}">{number}</text>' for (x, y), number in numbers.items()]
 
 
 def _decades(values: Sequence[float]) -> range:
@@ -136,29 +161,36 @@ def _decades(values: Sequence[float]) -> range:
 
 
 def _section(number: int, outcome: Outcome) -> str:
-    heading = f'<h3 id="p{number}">{number}. {escape(outcome.title)}</h3>'
-    note = "" if outcome.winner else f"<p>{escape(outcome.explanation)}</p>"
-    if outcome.status == "stored":
-        note = '<p class="faint">Tuned earlier, so only the best candidates are known.</p>'
-    if not outcome.trials:
-        return heading + note
-    kernels = dict.fromkeys(trial.kernel for trial in outcome.trials)
-    maps = [
-        _heat_map([trial for trial in outcome.trials if trial.kernel == each], outcome) for each in kernels
-    ]
+    parts = [f"<h3>{number}. {escape(outcome.title)}</h3><p>{_conclusion(outcome)}</p>"]
+    for kernel in dict.fromkeys(trial.kernel for trial in outcome.trials):
+        parts.append(_heat_map([trial for trial in outcome.trials if trial.kernel == kernel], outcome))
+    if trials := outcome.trials:
+        rejected = sum(trial.was_tried and not trial.microseconds for trial in trials)
+        counts = f"{len(trials)} candidate{'s' * (len(trials) > 1)}, {rejected} rejected"
+        details = f"<details{' open' * (len(trials) <= 8)}><summary>{counts}</summary>"
+        parts.append(f"{details}{_candidates(trials)}</details>")
+    return f'<section id="p{number}">{"".join(parts)}</section>'
+
+
+def _conclusion(outcome: Outcome) -> str:
+    if not outcome.winner:
+        return _span("fault", outcome.explanation)
+    _, config, microseconds, *_ = map(escape, cells(outcome))
+    note = _span("faint", " It was tuned earlier, so only the best candidates are known.")
+    return f"The winner, at {microseconds} µs: {config}.{note * (outcome.status == 'stored')}"
+
+
+def _candidates(trials: Sequence[Trial]) -> str:
     rows = [
         [
-            escape(trial.kernel),
-            escape(describe(trial.config)) + ' <span class="faint">(default)</span>' * trial.is_default,
+            escape(trial.implementation),
+            escape(brief(trial.config)) + _span("faint", " (default)") * trial.is_default,
             f"{trial.microseconds:,.1f}" if trial.microseconds else "",
-            escape(trial.verdict),
+            _span("wide" if trial.microseconds else "wide fault", trial.verdict),
         ]
-        for trial in outcome.trials
+        for trial in trials
     ]
-    table = _table(["Kernel", "Config", "Time µs", "Verdict"], rows, numbers=(2,))
-    rejected = sum(not trial.microseconds for trial in outcome.trials)
-    summary = f"<summary>{len(rows)} candidates, {rejected} rejected</summary>"
-    return f"{heading}{note}{''.join(maps)}<details{' open' * (len(rows) <= 8)}>{summary}{table}</details>"
+    return _table(["Kernel", "Config", "Time µs", "Verdict"], rows, numbers=(2,))
 
 
 def _heat_map(trials: Sequence[Trial], outcome: Outcome) -> str:
@@ -174,7 +206,7 @@ def _heat_map(trials: Sequence[Trial], outcome: Outcome) -> str:
         in_row = [trial for trial in trials if trial.config.get(down) == row]
         found = ([trial for trial in in_row if trial.config.get(across) == column] for column in columns)
         lines.append(f"<tr>{_heading(row)}" + "".join(_cell(each, outcome.winner) for each in found))
-    caption = f"<caption>{escape(trials[0].kernel)}: speed as a share of the winner's</caption>"
+    caption = f"<caption>{escape(trials[0].kernel)}</caption>"
     return f'<div class="scroll"><table class="heat">{caption}{"".join(lines)}</table></div>'
 
 
@@ -188,11 +220,11 @@ def _heading(value: object) -> str:
 
 def _cell(trials: Sequence[Trial], winner: Trial) -> str:
     """`trials` are in order of merit."""
-    if not trials:
+    if not any(trial.was_tried for trial in trials):
         return "<td>"
-    best, tip = trials[0], escape(f"{describe(trials[0].config)}: {trials[0].verdict}")
+    best, tip = trials[0], escape(f"{brief(trials[0].config)}: {trials[0].verdict}")
     if not best.microseconds or not winner.microseconds:
-        return f'<td class="faint" title="{tip}">rejected'
+        return f'<td class="fault" title="{tip}">rejected'
     share = winner.microseconds / best.microseconds
     lightness = 97 - 40 * min(share, 1) ** 3
     marked = ' class="won"' * (best is winner)

@@ -58,6 +58,15 @@ class Result:
         signature = json.dumps(self.signature, sort_keys=True)
         return self.device_kind, self.operation, self.pass_name, signature, self.implementation, self.jax
 
+    def choices_for(self, implementation: str | None) -> list[Choice]:
+        """Those open to a call that names `implementation`. There are none unless its configs were compared.
+
+        A search among all implementations gives the unlikely ones a single try, with their default config.
+        """
+        choices = [each for each in self.choices if implementation in (None, each.implementation)]
+        had_one_try = implementation != self.implementation and len(choices) == 1 and choices[0].is_default
+        return [] if had_one_try else choices
+
     @classmethod
     def from_entry(cls, entry: Any) -> Self:
         """Checks an entry of a file. Fields that a later release added are passed over."""
@@ -111,3 +120,14 @@ def encode(entries: Iterable[Any]) -> str:
 def describe(signature: Mapping[str, Any]) -> str:
     """A signature or a config in one line."""
     return " ".join(f"{name}={value}" for name, value in signature.items())
+
+
+def brief(signature: Mapping[str, Any]) -> str:
+    """As `describe`, for reports: a flag is named if it is on, and neighbours share an equal dtype."""
+    words: list[str] = []
+    for name, value in signature.items():
+        if isinstance(value, str) and words and words[-1].endswith(f"={value}"):
+            words[-1] = f"{words[-1].removesuffix(value)}{name}={value}"
+        elif value is not False and value != "":
+            words.append(name if value is True else f"{name}={value}")
+    return " ".join(words)

@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import re
+import shutil
 import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -71,11 +72,13 @@ class Store:
         with self._lock:
             self._unsaved = [result for result in self._unsaved if not matches(result)]
         removed = 0
+        if not self._stamps():
+            return removed
         with self._writing():
             for name in (name for _, name in self._stamps() if _is_writable(Path(name))):
                 try:
                     entries = decode(Path(name).read_bytes())
-                except UnreadableError:
+                except (UnreadableError, OSError):
                     continue
                 kept = [entry for entry in entries if not (result := _parsed(entry)) or not matches(result)]
                 removed += len(entries) - len(kept)
@@ -87,8 +90,8 @@ class Store:
 
     def _stamps(self) -> list[tuple[tuple[int, ...], str]]:
         try:
-            files = [file for file in os.scandir(self.folder) if file.name.lower().endswith(".json")]
-            return [(_stamp(file.stat()), file.path) for file in files if file.is_file()]
+            paths = [file.path for file in os.scandir(self.folder) if file.name.lower().endswith(".json")]
+            return [(stamp, path) for path in paths if (stamp := _stamp(path))]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
@@ -118,8 +121,13 @@ def _is_writable(path: Path) -> bool:
     return bool(path.stat().st_mode & stat.S_IWUSR)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mtime_ns, status.st_size, status.st_ino
+def _stamp(path: str) -> tuple[int, ...] | None:
+    """It changes when the file does. None for a folder, or a file that another process has just deleted."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return (status.st_mtime_ns, status.st_size, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 def _file_names(folder: Path, device_kind: str) -> Iterator[Path]:
@@ -157,13 +165,16 @@ def _read_or_warn(path: Path) -> list[Result]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whenever the writer is killed."""
+    """A reader sees the old file or the new one, whenever the writer is killed. Links and modes stay."""
+    path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
     try:
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@ import concurrent.futures
 import dataclasses
 import json
 import multiprocessing
+import os
 import pathlib
 import warnings
 
@@ -213,8 +214,52 @@ def test_the_cache_command_lists_exports_clears_and_merges(tmp_path, capsys):
 
 
 def test_the_cache_command_refuses_files_that_are_not_results(tmp_path, capsys):
+    store.user().save([result(48)])
     notes = tmp_path / "notes.json"
     notes.write_text('{"mine": 1}')
     assert main(["cache", "merge", str(notes)]) == main(["cache", "export", str(notes)]) == 2
     assert capsys.readouterr().err.count('lacks "format"') == 2
     assert notes.read_text() == '{"mine": 1}'
+
+
+def test_merging_keeps_a_wider_search_unless_its_kernel_has_changed(tmp_path, capsys):
+    store.user().save([result(48, 64), result(512, 64, version=0)])
+    (tmp_path / "new.json").write_text(file_of(*(result(x, 32, search="quick") for x in (48, 512))))
+    assert main(["cache", "merge", str(tmp_path / "new.json")]) == 0
+    assert (chosen(48)[0], chosen(512)[0]) == (64, 32)
+    assert "Kept 1 result from a wider search" in capsys.readouterr().out
+
+
+def test_a_merged_folder_gives_what_its_own_lookups_found(tmp_path):
+    part = tmp_path / "part"
+    part.mkdir()
+    (part / "cut-off.json").write_text("{")
+    (part / "cpu.json").write_text(file_of(result(48, 64)))
+    os.utime(part / "cpu.json", (0, 0))
+    (part / "cpu.2.json").write_text(file_of(result(48, 32)))
+    assert main(["cache", "merge", str(part)]) == 0
+    assert chosen(48)[0] == 32
+
+
+def test_the_cache_command_says_when_it_had_nothing_to_do(tmp_path, cache, capsys):
+    store.user().save([result(48)])
+    (cache / "cpu.json").chmod(0o444)
+    exported = tmp_path / "exported.json"
+    assert main(["cache", "merge", str(tmp_path)]) == 2
+    assert main(["cache", "--device", "H1000", "export", str(exported)]) == 2
+    assert main(["cache", "clear"]) == main(["cache", "clear", "--cache-dir", str(tmp_path / "typo")]) == 0
+    printed = capsys.readouterr()
+    assert "holds no tuning results" in printed.err
+    assert "no results to export with --device H1000" in printed.err
+    assert "Left 1 result in read-only files" in printed.out
+    assert list(tmp_path.iterdir()) == [cache]
+
+
+def test_a_rewritten_file_keeps_its_mode_and_its_link(tmp_path, cache):
+    team = tmp_path / "team.json"
+    team.write_text(file_of(result(48)))
+    team.chmod(0o660)
+    cache.mkdir()
+    (cache / "cpu.json").symlink_to(team)
+    store.user().save([result(512)])
+    assert (len(store.read(team)), team.stat().st_mode & 0o777) == (2, 0o660)
