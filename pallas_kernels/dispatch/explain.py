@@ -1,11 +1,13 @@
 """`pk.explain`: what each kernel call of a program will run, and why."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from pallas_kernels.dispatch.choice import Choice, chip_name, summary
 from pallas_kernels.dispatch.recording import record
+from pallas_kernels.tuner import autotuning
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,8 +20,9 @@ class ExplainedCall:
     """Of each operand, after `vmap` and sharding."""
     device_kind: str
     implementation: str
-    config: dict[str, dict[str, Any]]
-    """Pass this as `config=`, along with `implementation=`, to pin the choice."""
+    config: Any
+    """Pass this as `config=`, along with `implementation=`, to pin the choice. An autotuned kernel of the
+    user's own takes the config alone."""
     source: str
     """Where the config came from."""
     refusals: dict[str, str]
@@ -49,7 +52,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     and the backward passes appear if `fn` takes a gradient. A call that names `implementation="xla"` without
     going through a kernel is plain JAX, and is not listed.
     """
-    return Explanation(map(_explained, record(fn, *args, **kwargs)))
+    with autotuning.collecting() as users_own:
+        choices = record(operator.call, fn, *args, **kwargs)  # A module's own arrays are traced too.
+    distinct = {(call.question.name, repr(call.config)): call for call in users_own}
+    return Explanation([*map(_explained, choices), *map(_explained_users_own, distinct.values())])
 
 
 def _explained(choice: Choice) -> ExplainedCall:
@@ -64,4 +70,21 @@ def _explained(choice: Choice) -> ExplainedCall:
         source=choice.source,
         refusals=dict(choice.refusals),
         _heading=f"{summary(problem)} on {chip_name(choice.chip)}",
+    )
+
+
+def _explained_users_own(call: autotuning.UserCall) -> ExplainedCall:
+    problem, chip = call.question.problem, call.question.chip
+    signature = problem.signature()
+    arguments = " ".join(str(signature[name]) for name in ("arguments", "options") if name in signature)
+    return ExplainedCall(
+        operation=str(signature["kernel"]),
+        pass_name=problem.pass_name,
+        shapes={str(index): spec.shape for index, spec in enumerate(problem.inputs.values())},
+        device_kind=chip.kind,
+        implementation=autotuning.UserKernel.implementation,
+        config=call.config,
+        source=call.source,
+        refusals={},
+        _heading=f"{signature['kernel']} ({arguments}) on {chip_name(chip)}",
     )

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,26 +17,41 @@ from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, mode
 from pallas_kernels.tuner.lookup import Question
 
+type Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
 TOLERANCE_ROUNDINGS = 8
 """Configs may differ by this many roundings of the result's dtype, relative to its largest value."""
 LEAST_TOLERANCE = 2e-3
 """Float32 products are rounded to 10 bits on a GPU by default."""
 
 
+@dataclasses.dataclass(frozen=True)
+class UserCall:
+    """One call of an autotuned kernel, and the config that it got."""
+
+    question: Question
+    config: Any
+    source: str
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.source == "config"
+
+
 @dataclasses.dataclass(eq=False)
 class _Collector:
-    questions: list[Question] = dataclasses.field(default_factory=list)
+    calls: list[UserCall] = dataclasses.field(default_factory=list)
 
 
 _collector = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Question]]:
+def collecting() -> Iterator[list[UserCall]]:
     """Gathers the calls of autotuned kernels that are traced inside the block."""
     collector = _Collector()
     with _collector(collector):
-        yield collector.questions
+        yield collector.calls
 
 
 def autotune(
@@ -49,10 +64,12 @@ def autotune(
 
     It is tuned as the package's kernels are: by `pk.tune`, or when first traced in online mode. Until then it
     gets the first config that traces. Editing the kernel's source retires its stored results.
+    Arguments that are not arrays reach the kernel as they are, and `config=` overrides the tuner.
 
     Args:
         configs: the candidates, such as dicts, dataclasses or ints. The kernel gets one as it is.
-        reference: `reference(*arrays)` gives the right result. By default the first config does.
+        reference: `reference(*arrays)` gives the right result. It may use NumPy. By default the first
+            config gives it.
         sample: `sample(key, *shapes)` gives inputs to tune on. By default floats are normal, all else 1.
     """
     if isinstance(configs, Mapping | str) or not isinstance(configs, Iterable):
@@ -67,8 +84,11 @@ def autotune(
         kernel = UserKernel(function, by_knobs, reference, sample)
 
         @functools.wraps(function)
-        def tuned_function(*arrays: Any) -> Any:
-            return kernel.call(kernel.choose(arrays), arrays)
+        def tuned_function(*args: Any, config: Any = None, **kwargs: Any) -> Any:
+            call = kernel.choose((args, kwargs), config)
+            if _collector.value is not None:
+                _collector.value.calls.append(call)
+            return kernel.call(call.config, (args, kwargs))
 
         return tuned_function
 
@@ -121,21 +141,23 @@ class UserKernel(Kernel["UserProblem", _Knobs]):
         self._first_to_trace: dict[UserProblem, tuple[_Knobs, Any]] = {}
         self.name, self.fingerprint = _identify(function, list(self._configs))
 
-    def choose(self, arrays: Sequence[Any]) -> _Knobs:
-        leaves, structure = jax.tree.flatten(tuple(arrays))
-        operands = describe_operands({f"{index:03}": jax.typeof(leaf) for index, leaf in enumerate(leaves)})
-        problem = UserProblem(operands=operands, kernel=self, structure=structure)
-        chip = describe(_device_of(leaves))
-        if _collector.value is not None:
-            _collector.value.questions.append(Question(problem, chip, [self]))
-        found = lookup.tuned(problem, chip, [self], mode.current()) if len(self._configs) > 1 else None
-        return found.config if found else self.default(problem)[0]
+    def choose(self, arguments: Arguments, pinned: Any) -> UserCall:
+        problem, chip = UserProblem.of(self, arguments), describe(_device_of(jax.tree.leaves(arguments)))
+        question = Question(problem, chip, [self])
+        if pinned is not None:
+            return UserCall(question, pinned, "config")
+        if len(self._configs) > 1 and (found := lookup.tuned(problem, chip, [self], mode.current())):
+            return UserCall(question, self._configs[found.config], found.source)
+        return UserCall(question, self._configs[self.default(problem)[0]], "the first config that traces")
 
-    def call(self, knobs: _Knobs, arrays: Sequence[Any]) -> Any:
-        config = self._configs[knobs]
+    def call(self, config: Any, arguments: Arguments) -> Any:
+        args, kwargs = arguments
         if "config" in inspect.signature(self._function).parameters:
-            return self._function(*arrays, config=config)
-        return self._function(*arrays, config)
+            return self._function(*args, config=config, **kwargs)
+        return self._function(*args, config, **kwargs)
+
+    def traceable(self, problem: "UserProblem", knobs: _Knobs) -> Callable[[Arrays], Any]:
+        return lambda inputs: self.call(self._configs[knobs], problem.arguments(inputs))
 
     def default(self, problem: "UserProblem") -> tuple[_Knobs, Any]:
         """The first config that traces, with the shapes that it gives."""
@@ -144,9 +166,7 @@ class UserKernel(Kernel["UserProblem", _Knobs]):
             if problem in self._first_to_trace:
                 break
             try:
-                shapes = jax.eval_shape(
-                    functools.partial(self.call, knobs), problem.arguments(problem.inputs)
-                )
+                shapes = jax.eval_shape(self.traceable(problem, knobs), problem.inputs)
                 self._first_to_trace[problem] = knobs, shapes
             except Exception as error:
                 errors.append(error)
@@ -165,7 +185,7 @@ class UserKernel(Kernel["UserProblem", _Knobs]):
         return list(dict.fromkeys([self.default(problem)[0], *self._configs]))
 
     def run(self, problem: "UserProblem", config: _Knobs, chip: Chip, inputs: Arrays) -> Arrays:
-        return _by_position(self.call(config, problem.arguments(inputs)))
+        return _by_position(self.traceable(problem, config)(inputs))
 
 
 def _identify(function: Callable[..., Any], configs: list[_Knobs]) -> tuple[str, str]:
@@ -195,6 +215,19 @@ def _device_of(leaves: Sequence[Any]) -> Any:
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _option_text(value: Any) -> str:
+    """The same in every process. A float's value is left out: it is a scale or a rate, and sets no shape."""
+    if isinstance(value, float):
+        return "float"
+    return (
+        getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in repr(value) else repr(value)
+    )
+
+
 def _by_position(tree: Any) -> dict[str, Any]:
     return {f"{index:03}": leaf for index, leaf in enumerate(jax.tree.leaves(tree))}
 
@@ -207,9 +240,31 @@ class UserProblem(Problem):
 
     kernel: UserKernel
     structure: Any
+    options: tuple[tuple[int, str, Any], ...]
+    """The leaves of the arguments that are not arrays: each one's position, words for the key, and value."""
 
-    def arguments(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        return self.structure.unflatten([inputs[name] for name, _ in self.operands])
+    @classmethod
+    def of(cls, kernel: UserKernel, arguments: Arguments) -> Self:
+        leaves, structure = jax.tree.flatten_with_path(arguments)
+        arrays, options = [], []
+        for position, (path, leaf) in enumerate(leaves):
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=".")
+            if _is_array(leaf):
+                arrays.append(jax.typeof(leaf))
+            elif isinstance(leaf, Hashable):
+                options.append((position, f"{name}={_option_text(leaf)}", leaf))
+            else:
+                raise TypeError(
+                    f"Argument {name} of {kernel.name} must be an array or hashable, got {leaf!r}."
+                )
+        operands = describe_operands(_by_position(arrays))
+        return cls(operands=operands, kernel=kernel, structure=structure, options=tuple(options))
+
+    def arguments(self, inputs: Mapping[str, Any]) -> Arguments:
+        leaves = [inputs[name] for name, _ in self.operands]
+        for position, _, value in self.options:
+            leaves.insert(position, value)
+        return self.structure.unflatten(leaves)
 
     @property
     def outputs(self) -> Specs:
@@ -224,15 +279,17 @@ class UserProblem(Problem):
 
     def signature(self) -> dict[str, int | str | bool]:
         shapes = " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in self.inputs.values())
-        return {"kernel": self.kernel.name, "arguments": shapes, "source": self.kernel.fingerprint}
+        options = {"options": " ".join(text for _, text, _ in self.options)} if self.options else {}
+        return {"kernel": self.kernel.name, "arguments": shapes, **options, "source": self.kernel.fingerprint}
 
     def bucketed(self) -> Self:
         return self  # Which sides are token counts, and which configs suit other sizes, only the user knows.
 
     def sample(self, key: jax.Array) -> Arrays:
         if self.kernel.sample:
-            made = self.kernel.sample(key, *self.arguments(self.inputs))
-            inputs = {name: jnp.asarray(leaf) for name, leaf in _by_position(made).items()}
+            args, kwargs = self.arguments(self.inputs)
+            made = filter(_is_array, jax.tree.leaves(self.kernel.sample(key, *args, **kwargs)))
+            inputs = _by_position([jnp.asarray(leaf) for leaf in made])
             if describe_operands(inputs) != self.operands:
                 raise ValueError(f"sample must give arrays like {list(self.inputs.values())}.")
             return inputs
@@ -244,20 +301,20 @@ class UserProblem(Problem):
         }
 
     @functools.cached_property
-    def _error(self) -> Callable[[Arrays, Arrays], jax.Array]:
-        def error(inputs: Arrays, outputs: Arrays) -> jax.Array:
-            kernel, arguments = self.kernel, self.arguments(inputs)
-            right = kernel.reference(*arguments) if kernel.reference else None
-            right = kernel.call(kernel.default(self)[0], arguments) if right is None else right
-            pairs = zip(outputs.values(), jax.tree.leaves(right), strict=True)
-            return jnp.stack([_distance(got, want) for got, want in pairs]).max()
-
-        return jax.jit(error)
+    def _first_config(self) -> Callable[[Arrays], Any]:
+        return jax.jit(self.kernel.traceable(self, self.kernel.default(self)[0]))
 
     def error(self, inputs: Arrays, outputs: Arrays) -> float:
-        return float(self._error(inputs, outputs))
+        args, kwargs = self.arguments(inputs)
+        reference = self.kernel.reference
+        right = jax.tree.leaves(reference(*args, **kwargs) if reference else self._first_config(inputs))
+        ours, theirs = ([np.shape(x) for x in arrays] for arrays in (outputs.values(), right))
+        if ours != theirs:
+            raise ValueError(f"reference gives arrays of shapes {theirs}, but the kernel gives {ours}.")
+        return float(np.max([_distance(*pair) for pair in zip(outputs.values(), right, strict=True)]))
 
 
+@jax.jit
 def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     """In units of the tolerance. Integers must be equal."""
     if not jnp.issubdtype(got.dtype, jnp.inexact):

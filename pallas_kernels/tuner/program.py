@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,6 +25,7 @@ def tune(
     budget_seconds: float | None = None,
     search: Breadth = "grid",
     force: bool = False,
+    **kwargs: Any,
 ) -> TuningReport:
     """Tunes every kernel call inside `fn(*args)` for this machine's device, and stores the winners.
 
@@ -32,11 +34,12 @@ def tune(
     With several hosts, call it in every process: process 0 tunes for all.
 
     Args:
-        fn: any JAX function.
+        fn: any JAX function, or a Flax module.
         *args: arrays, `jax.ShapeDtypeStruct`s, or pytrees of them.
         budget_seconds: no new problem or candidate is started after this long.
         search: "quick" tries the cost model's best 4 configs, "grid" its best 48, and "exhaustive" all.
         force: search again where a result is already stored.
+        **kwargs: passed on to `fn`.
     """
     if search not in BREADTHS:
         raise ValueError(f"search must be 'quick', 'grid' or 'exhaustive', got {search!r}.")
@@ -44,7 +47,7 @@ def tune(
         raise ValueError(f"budget_seconds must be None or a number of at least 0, got {budget_seconds!r}.")
     started = time.monotonic()
     deadline = math.inf if budget_seconds is None else started + budget_seconds
-    found = costliest_first(questions(fn, *args))
+    found = costliest_first(questions(fn, *args, **kwargs))
     occasion = f"tune {mode.current().generation}"
     hosts.meet(occasion, "With several hosts, every process must call pk.tune.")
 
@@ -59,10 +62,10 @@ def tune(
     return TuningReport(outcomes, time.monotonic() - started)
 
 
-def questions(fn: Callable[..., Any], *args: Any) -> list[Question]:
+def questions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Question]:
     """The calls in a program whose config is the tuner's to choose."""
     with mode.tuning_mode("off"), autotuning.collecting() as users_own:
-        choices = record(fn, *args)
+        choices = record(operator.call, fn, *args, **kwargs)  # A module's own arrays are traced too.
     found = []
     for choice in choices:
         problem, chip = choice.problem, choice.chip
@@ -70,7 +73,8 @@ def questions(fn: Callable[..., Any], *args: Any) -> list[Question]:
         if not chip.interpreted and not (choice.knobs and open_configs == 1):
             kernels = eligible(problem, chip, choice.implementation)
             found.append(Question(problem, chip, kernels, choice.implementation))
-    return [question for question in (*found, *users_own) if question.has_alternatives]
+    found += [call.question for call in users_own if not call.is_pinned]
+    return [question for question in found if question.has_alternatives]
 
 
 def costliest_first(found: Iterable[Question]) -> list[Question]:

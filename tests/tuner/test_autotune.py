@@ -61,7 +61,7 @@ def test_a_reference_overrules_a_wrong_first_config_on_the_given_sample():
         seen.append(shape.shape)
         return [X]
 
-    kernel = pk.autotune(configs, reference=lambda x: 2 * x, sample=sample)(scale)
+    kernel = pk.autotune(configs, reference=lambda x: 2 * np.asarray(x), sample=sample)(scale)
     pk.tune(kernel, X)
     assert (cost(kernel(X)), seen[0]) == (5, (8,))
 
@@ -89,6 +89,40 @@ def test_closures_over_different_values_do_not_share_results():
 
     pk.tune(make(1), X)
     assert (cost(make(1)(X)), cost(make(2)(X))) == (5, 9)
+
+
+def test_arguments_that_are_not_arrays_stay_static_and_tell_problems_apart():
+    @pk.autotune([9, 5])
+    def kernel(x, size, *, config, step=abs, factor=1.0):
+        return scale(step(x[:size]), {"cost": config, "factor": float(factor)})
+
+    def negate(x):
+        return -x
+
+    pk.tune(kernel, X, 4, step=negate, factor=2.0)
+    np.testing.assert_array_equal(kernel(X, 4, step=negate, factor=3.0)[1:], -3 * X[1:4])
+    assert cost(kernel(X, 4, factor=2.0)) == 9
+    assert [cost(kernel(X, size, step=negate, factor=3.0)) for size in (4, 5)] == [5, 9]
+    with pytest.raises(TypeError, match=r"Argument step of .*kernel must be an array or hashable"):
+        kernel(X, 4, step=set())
+
+
+def test_explain_lists_it_and_a_config_pins_it():
+    kernel = pk.autotune([{"cost": 9}, {"cost": 5}])(scale)
+
+    def explained(**options):
+        return [(call.config["cost"], call.source) for call in pk.explain(kernel, X, **options)]
+
+    assert not pk.tune(kernel, X, config={"cost": 7}).outcomes
+    assert explained() == [(9, "the first config that traces")]
+    pk.tune(kernel, X)
+    assert explained() + explained(config={"cost": 7}) == [(5, "your tuning results"), (7, "config")]
+    assert cost(kernel(X, config={"cost": 7})) == 7
+
+
+def test_a_reference_of_another_shape_is_named():
+    kernel = pk.autotune([{"cost": 9}, {"cost": 5}], reference=lambda x: 2 * x[None])(scale)
+    assert "reference gives arrays of shapes [(1, 8)]" in pk.tune(kernel, X).outcomes[0].explanation
 
 
 def test_bad_configs_are_refused():

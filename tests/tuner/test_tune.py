@@ -1,3 +1,4 @@
+import dataclasses
 import html.parser
 import itertools
 
@@ -71,6 +72,23 @@ def test_the_library_wins_where_it_is_faster_but_a_named_implementation_keeps_it
     pk.tune(double, spec(8))
     assert cost_of_running(double, 8) == 3
     assert cost_of_running(lambda x: double(x, implementation="triton"), 8) == 8
+
+
+def test_an_implementation_that_had_one_try_is_searched_when_it_is_named(fake):
+    fake.LIBRARY.behave({Blocks(1): 20, Blocks(2): 15})
+    pk.tune(double, spec(8))
+    reports = [pk.tune(double, spec(8), implementation=name) for name in ("xla", "xla", "triton")]
+    found = [(each.status, each.winner.microseconds) for report in reports for each in report.outcomes]
+    assert found == [("tuned", 15), ("stored", 15), ("stored", 8)]
+
+
+def test_a_report_is_brief_and_has_no_exponents(fake):
+    report = pk.tune(double, spec(8))
+    signature = {"m": 8, "k": 8, "lhs": "int8", "rhs": "int8", "gated": True, "bias": False, "offset": 0}
+    fast = dataclasses.replace(report.outcomes[0], signature=signature, flops=1400 * 8e6)
+    printed = repr(dataclasses.replace(report, outcomes=(fast,)))
+    assert "m=8 k=8 lhs=rhs=int8 gated offset=0 " in printed
+    assert " 1,400 " in printed
 
 
 def test_rounds_are_interleaved_clear_losers_drop_out_and_a_tie_keeps_the_incumbent(fake):
@@ -156,9 +174,15 @@ class Tags(html.parser.HTMLParser):
 def test_the_page_is_self_contained_and_keeps_text_as_text(fake, tmp_path):
     hostile = '"><script>alert(1)</script>'
     fake.OURS.behave({Blocks(128): 10, Blocks(64): 8, Blocks(64, hostile): 16, Blocks(32): "nan"})
-    pk.tune(double, spec(8)).save_html(tmp_path / "report.html")
-    page = Tags((tmp_path / "report.html").read_text(encoding="utf-8"))
+    pk.tune(double, spec(8)).save_html(tmp_path / "new" / "report.html")
+    page = Tags((tmp_path / "new" / "report.html").read_text(encoding="utf-8"))
     assert {"svg", "circle", "caption"} <= set(page.names)
     assert not {"script", "link", "img"} & set(page.names)
     assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src"))
     assert {hostile, "100%", "80%", "50%", "rejected", "gave NaN", "2.50"} <= {x.strip() for x in page.text}
+
+
+def test_an_abstract_module_can_be_the_function(fake):
+    module = jax.tree_util.Partial(lambda weights, x: double(x + weights[:1]), spec(8))
+    assert [each.status for each in pk.tune(module, spec(8)).outcomes] == ["tuned"]
+    assert [call.source for call in pk.explain(module, spec(8))] == ["your tuning results"]
