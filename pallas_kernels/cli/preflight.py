@@ -8,6 +8,7 @@ from pathlib import Path
 from pallas_kernels.cli import common
 from pallas_kernels.preflight.api import target_chip
 from pallas_kernels.preflight.model import check_model
+from pallas_kernels.preflight.rules import roughly
 from pallas_kernels.workloads import files, reading
 
 
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         return int(fails)
     output = common.console()
     for finding, share in zip(findings, shares, strict=True):
-        cost = f"about {finding.wasted_microseconds:,.0f} µs, {share:.1%} of the products' time"
+        cost = f"{roughly(finding.wasted_microseconds)}, {share:.1%} of the products' time"
         output.print(
             f"{finding.place}\n  {finding.message}\n  Cost: {cost}.\n  Fix: {finding.fix}\n", soft_wrap=True
         )

@@ -1,6 +1,7 @@
 """`pk.preflight` and `pk.preflight_gemm`."""
 
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,26 +19,31 @@ from pallas_kernels.preflight.rules import Finding
 from pallas_kernels.tuner.mode import tuning_mode
 
 
-def preflight(fn: Callable[..., Any], *args: Any, chip: str | None = None) -> list[Finding]:
+def preflight(fn: Callable[..., Any], *args: Any, chip: str | None = None, **kwargs: Any) -> list[Finding]:
     """What will be needlessly slow in `fn(*args)`, worst first. It traces `fn` and runs nothing.
 
     Args:
-        fn: any JAX or Flax function. Plain `jnp.matmul`, `jnp.einsum` and `lax.dot_general` count too.
+        fn: any JAX function or Flax module. Plain `jnp.matmul`, `jnp.einsum` and `lax.dot_general` count too.
         *args: arrays, `jax.ShapeDtypeStruct`s, or pytrees of them.
         chip: such as "H100", "L4" or "TPU v5e". By default this machine's accelerator, or else an H100.
+        **kwargs: passed on to `fn`.
     """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
     target = target_chip(chip)
-    leaves, structure = jax.tree.flatten(args)
-    static = [
+    leaves, structure = jax.tree.flatten((fn, args, kwargs))  # A module's own arrays are traced too.
+    static = {
         i for i, x in enumerate(leaves) if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    ]
+    }
 
     def program(arrays: list[Any]) -> None:
-        fn(*jax.tree.unflatten(structure, [leaves[i] if x is None else x for i, x in enumerate(arrays)]))
+        filled = [leaves[i] if x is None else x for i, x in enumerate(arrays)]
+        fn, args, kwargs = jax.tree.unflatten(structure, filled)
+        fn(*args, **kwargs)
 
     with tuning_mode("off"):
         traced = jax.make_jaxpr(program)([None if i in static else x for i, x in enumerate(leaves)])
-    return Walk(target).findings(traced.jaxpr)
+    return Walk(target).findings(traced.jaxpr, getattr(fn, "__qualname__", type(fn).__qualname__))
 
 
 def preflight_gemm(
@@ -64,17 +70,19 @@ def preflight_gemm(
 def _dtype(dtype: DTypeLike) -> jnp.dtype:
     from pallas_kernels.workloads.reading import dtype_name
 
-    try:
-        checked = jnp.dtype(dtype)
-    except TypeError:
-        return jnp.dtype(dtype_name(dtype))
+    if isinstance(dtype, str):  # NumPy counts bytes, and would read "f16" as float128.
+        is_full_name = re.fullmatch(r"(u?int|float|complex)\d+\w*", dtype) and hasattr(jnp, dtype)
+        return jnp.dtype(dtype if is_full_name else dtype_name(dtype))
+    checked = jnp.dtype(dtype)
     if dtype is None or not jnp.issubdtype(checked, jnp.number):
         raise TypeError(f"dtype must be a type of numbers, such as jnp.bfloat16, got {dtype!r}.")
     return checked
 
 
 def target_chip(name: str | None) -> Chip:
-    if name is not None:
+    if isinstance(name, str):
         return named(name)
+    if name is not None:
+        raise TypeError(f"chip must be a name, such as 'H100', got {name!r}.")
     here = describe(jax.local_devices()[0])
     return H100 if here.platform == "cpu" else here

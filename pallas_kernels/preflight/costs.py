@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Self
 
 import jax.numpy as jnp
 
@@ -17,7 +18,11 @@ UNALIGNED_SPEED = {1: 0.33, 2: 0.33, 3: 0.18}
 """Of the library, by how many of the two factors and the result have unaligned rows."""
 TILES = {(128, 256): 1.0, (256, 128): 1.0, (128, 128): 0.92, (64, 128): 0.7, (64, 64): 0.5}
 """The tiles that a GPU library picks from, with their speeds. Smaller ones load more for each product."""
-TPU_TILES = {(8, 128): 1.0}
+TPU_LANES = 128
+"""A TPU pads n and k to multiples of this."""
+TPU_TILES = {(8, TPU_LANES): 1.0}
+WITHOUT_BFLOAT16 = ("sm_70", "sm_75")
+"""Their tensor cores take float16 alone."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,8 @@ class Product:
     batch: int = 1
     groups: int = 1
     """The rows are divided among this many right factors."""
+    rhs_bits: int | None = None
+    """Of each element of a right factor that is quantized."""
     precision: str = "default"
     minor_sides: tuple[str, str, str] = ("k", "n", "n")
     """Which side is contiguous in the left factor, the right factor and the result."""
@@ -46,9 +53,19 @@ class Product:
         return 2.0 * self.batch * self.m * self.n * self.k
 
     @property
-    def operand_bytes(self) -> tuple[int, ...]:
+    def operand_bytes(self) -> tuple[float, ...]:
         elements = self.m * self.k, min(self.groups, self.m) * self.k * self.n, self.m * self.n
-        return tuple(self.batch * self.dtype.itemsize * count for count in elements)
+        itemsizes = self.dtype.itemsize, self.rhs_itemsize, self.dtype.itemsize
+        return tuple(self.batch * size * count for size, count in zip(itemsizes, elements, strict=True))
+
+    @property
+    def rhs_itemsize(self) -> float:
+        return self.rhs_bits / 8 if self.rhs_bits else self.dtype.itemsize
+
+    def transposed(self) -> Self:
+        """The same work, with the factors' roles swapped."""
+        lhs, rhs, out = ({"m": "n", "n": "m", "k": "k"}[side] for side in self.minor_sides)
+        return dataclasses.replace(self, m=self.n, n=self.m, minor_sides=(rhs, lhs, out))
 
     def is_unaligned(self, side: str) -> bool:
         size = getattr(self, side)
@@ -78,6 +95,10 @@ def flops_per_microsecond(product: Product, chip: Chip) -> float:
     bits, is_tpu = 8 * product.dtype.itemsize, chip.platform == "tpu"
     if bits <= 16 or chip.platform == "cpu":
         share = 2.0 if bits <= 8 else 1.0
+    elif product.precision == "16 bits":
+        share = 1.0
+    elif chip.architecture in WITHOUT_BFLOAT16:
+        share = 1 / 8  # No tensor cores.
     elif bits == 32 and product.precision == "default":
         share = 1.0 if is_tpu else 0.5  # One bf16 pass, or TF32.
     elif bits == 32 and product.precision == "high":
@@ -91,12 +112,17 @@ def moving_microseconds(size_bytes: float, chip: Chip) -> float:
     return 1e6 * size_bytes / (chip.bandwidth * SUSTAINED_BANDWIDTH)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def waves(product: Product, chip: Chip) -> Waves:
     """With the tile that finishes soonest."""
     options = []
+    depth = round_up(product.k, TPU_LANES) if chip.platform == "tpu" else product.k
     for (rows, columns), speed in (TPU_TILES if chip.platform == "tpu" else TILES).items():
         tiles = product.batch * math.ceil(product.m / rows) * math.ceil(product.n / columns)
-        one = 2 * rows * columns * product.k * chip.cores / (flops_per_microsecond(product, chip) * speed)
+        one = 2 * rows * columns * depth * chip.cores / (flops_per_microsecond(product, chip) * speed)
         # With too few tiles to go round, a library splits k among the idle cores.
         splits = max(1, min(chip.cores // tiles, product.k // 512))
         options.append(
@@ -110,7 +136,9 @@ def microseconds(product: Product, chip: Chip) -> float:
     moving = moving_microseconds(sum(product.operand_bytes), chip)
     sizes = zip(product.minor_sides, product.operand_bytes, strict=True)
     unaligned = [size for side, size in sizes if product.is_unaligned(side)]
-    if product.is_ours or chip.platform not in ("cuda", "rocm"):
+    if chip.platform not in ("cuda", "rocm"):
+        return LAUNCH_MICROSECONDS + max(computing, moving)
+    if product.is_ours:
         return LAUNCH_MICROSECONDS + max(computing, moving) + moving_microseconds(2 * sum(unaligned), chip)
     if unaligned:
         computing, moving = computing / UNALIGNED_SPEED[len(unaligned)], moving * 1.5

@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +21,9 @@ from pallas_kernels.preflight.costs import Product
 from pallas_kernels.preflight.rules import Finding
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
+_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, "<frozen")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _RELABELLINGS = ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze", "copy")
 _LARGEST_HEAD = 256
 
@@ -33,20 +36,31 @@ class _Site:
 
 
 @dataclasses.dataclass(eq=False)
-class _Scores:
-    """The result of a product that may turn out to be attention's scores."""
+class _Seen:
+    """A product of the program, and what its surroundings have shown about it."""
 
     product: Product
     site: _Site
+    is_backward: bool
     is_summed: bool = False
-    is_reported: bool = False
+    """Its exponentials are."""
+    is_attention: bool = False
+    """It makes a matrix of scores, or uses one."""
+
+    def needs(self, finding: Finding) -> bool:
+        if self.is_attention:
+            return finding.kind == "precision"  # Flash attention replaces the product, whatever its shape.
+        return not (self.is_backward and finding.kind == "few_rows")  # A gradient's rows may be no batch.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Value:
     identity: object = dataclasses.field(default_factory=object)
     """Shared by casts and reshapes of one array."""
-    scores: _Scores | None = None
+    is_activation: bool = False
+    """It comes from a product or an embedding, so it is no weight."""
+    scores: _Seen | None = None
+    """The product that it comes from, if that may turn out to be attention's scores."""
     steps: frozenset[str] = frozenset()
     """The operations between `scores` and this value."""
 
@@ -55,17 +69,21 @@ class Walk:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         self._findings: list[tuple[Finding, str, int]] = []
+        self._seen: list[_Seen] = []
         self._readers: dict[Any, list[tuple[Product, _Site, object]]] = collections.defaultdict(list)
 
-    def findings(self, jaxpr: core.Jaxpr) -> list[Finding]:
-        self._jaxpr(jaxpr, [], _Site())
+    def findings(self, jaxpr: core.Jaxpr, name: str) -> list[Finding]:
+        """`name` is the place of a product that no line can be found for."""
+        self._jaxpr(jaxpr, [], _Site(name))
+        for seen in self._seen:
+            self._add(filter(seen.needs, rules.of_product(seen.product, self._chip)), seen.site)
         for readers in self._readers.values():
             distinct = list({weights: (product, site) for product, site, weights in readers}.values())
             if len(distinct) > 1:
                 self._add([rules.of_shared_input([each for each, _ in distinct], self._chip)], distinct[0][1])
         return rules.gathered(self._findings)
 
-    def _add(self, findings: Any, site: _Site) -> None:
+    def _add(self, findings: Iterable[Finding], site: _Site) -> None:
         self._findings += [(finding, site.place, site.count) for finding in findings]
 
     def _jaxpr(self, jaxpr: core.Jaxpr, arguments: Sequence[_Value], site: _Site) -> list[_Value]:
@@ -77,10 +95,15 @@ class Walk:
             return [_Value() if isinstance(each, core.Literal) else values[each] for each in variables]
 
         for step in jaxpr.eqns:
-            here = dataclasses.replace(site, place=_users_line(step) or site.place)
-            results = self._step(step, read(step.invars), here)
-            if len(results) == len(step.outvars):
-                values.update(zip(step.outvars, results, strict=True))
+            here, operands = (
+                dataclasses.replace(site, place=_users_line(step) or site.place),
+                read(step.invars),
+            )
+            results = self._step(step, operands, here)
+            if len(results) != len(step.outvars):
+                is_activation = step.primitive is kernel_p or any(each.is_activation for each in operands)
+                results = [_Value(is_activation=is_activation) for _ in step.outvars]
+            values.update(zip(step.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     def _step(self, step: core.JaxprEqn, operands: list[_Value], site: _Site) -> list[_Value]:
@@ -88,25 +111,29 @@ class Walk:
         if step.primitive is kernel_p:
             return self._kernel(step, operands, site)
         if name == "dot_general":
-            return [
-                self._product(step, _plain_product(step), operands, site, step.params["dimension_numbers"])
-            ]
+            numbers = step.params["dimension_numbers"]
+            product = _plain_product(step, numbers)
+            if _has_weights_on_the_left(step, product, operands):
+                return [self._product(step, product.transposed(), operands[::-1], site, (numbers, "swapped"))]
+            return [self._product(step, product, operands, site, numbers)]
+        if name == "ragged_dot_general":
+            return [self._product(step, _ragged_product(step), operands[:2], site, None)]
         if inner := list(_inner_jaxprs(step)) if name not in ("pallas_call", "core_map") else []:
             if name in ("scan", "while"):
                 site = _Site(site.place, site.count * step.params.get("length", 1), in_loop=True)
-            # Products in different branches or loops cannot be joined, so no value is followed into them.
-            followed = [] if name in ("scan", "while", "cond") else operands
-            return [self._jaxpr(jaxpr, followed, site) for jaxpr in inner][-1]
+            if name in ("scan", "while", "cond"):
+                operands = operands[name == "cond" :]  # A branch does not get the index that picks it.
+                return [self._jaxpr(each, _unrelated(operands), site) for each in inner][-1]
+            return [self._jaxpr(each, operands, site) for each in inner][-1]
         return [_passed_on(step, operands)]
 
     def _kernel(self, step: core.JaxprEqn, operands: list[_Value], site: _Site) -> list[_Value]:
         call = step.params["call"]
         problem, mapped = call.problem, math.prod(call.mapped_shape([each.aval for each in step.invars]))
         if isinstance(problem, AttentionProblem):
+            work = problem.flops * mapped, problem.bytes_moved * mapped
             precision = problem.precision or "default"
-            self._add(
-                rules.of_flash_attention(problem.flops * mapped, problem.dtype, precision, self._chip), site
-            )
+            self._add(rules.of_flash_attention(*work, problem.dtype, precision, self._chip), site)
         if not isinstance(problem, MatmulProblem):
             return []
         by_name, types = call.name_inputs(operands), call.name_inputs([each.aval for each in step.invars])
@@ -118,31 +145,48 @@ class Walk:
             batch=problem.batch * (1 if shares_weights else mapped),
             groups=problem.groups if problem.ragged_role == "m" else 1,
             dtype=problem.dtype,
+            rhs_bits=jax.dtypes.itemsize_bits(types["rhs"].dtype) if problem.rhs_block else None,
             precision=precision_name(problem.precision),
             minor_sides=("m" if problem.lhs_transposed else "k", "k" if problem.rhs_transposed else "n", "n"),
             is_ours=True,
         )
         form = problem.lhs_axes if problem.is_plain else None
+        site = dataclasses.replace(site, count=site.count * len(problem.rhs_names))  # Gated, it is two.
         return [self._product(step, product, [by_name["lhs"], by_name["rhs"]], site, form)]
 
     def _product(
         self, step: core.JaxprEqn, product: Product, factors: list[_Value], site: _Site, form: Any
     ) -> _Value:
         """`form` is equal for products that could be joined, and None for one that cannot."""
-        self._add(rules.of_product(product, self._chip), site)
-        if "transpose(" in str(step.source_info.name_stack) or not product.flops:
-            return _Value()  # A backward pass follows from the forward one, which is where the fix goes.
+        seen = _Seen(product, site, is_backward="transpose(" in str(step.source_info.name_stack))
+        self._seen.append(seen)
+        if seen.is_backward or not product.flops:
+            # A backward pass follows from the forward one, which is where the fix goes.
+            return _Value(is_activation=True)
         if form is not None and product.batch == 1:
             key = factors[0].identity, form, product.m, product.k, product.dtype, product.precision
             self._readers[key].append((product, site, factors[1].identity))
         for factor in factors:
-            if factor.scores and _is_softmax(factor) and not factor.scores.is_reported:
-                factor.scores.is_reported = True
-                self._add([rules.of_score_matrix(factor.scores.product, self._chip)], factor.scores.site)
+            if (scores := factor.scores) and _is_softmax(factor):
+                if not scores.is_attention:
+                    self._add([rules.of_score_matrix(scores.product, self._chip)], scores.site)
+                scores.is_attention = seen.is_attention = True
         has_heads = product.batch > 1 or (
             product.k <= _LARGEST_HEAD and min(product.m, product.n) > product.k
         )
-        return _Value(scores=_Scores(product, site) if has_heads else None)
+        return _Value(is_activation=True, scores=seen if has_heads else None)
+
+
+def _unrelated(values: Sequence[_Value]) -> list[_Value]:
+    """Products in different branches or loops cannot be joined, so values get new identities in them."""
+    return [_Value(is_activation=each.is_activation) for each in values]
+
+
+def _has_weights_on_the_left(step: core.JaxprEqn, product: Product, factors: list[_Value]) -> bool:
+    """As in `weights @ x`, which is how Equinox writes a layer."""
+    lhs, rhs = factors
+    is_vector = product.n == 1 and len(getattr(step.invars[1].aval, "shape", ())) == 1
+    return product.batch == 1 and not lhs.is_activation and (rhs.is_activation or is_vector)
 
 
 def _is_softmax(value: _Value) -> bool:
@@ -158,13 +202,14 @@ def _passed_on(step: core.JaxprEqn, operands: list[_Value]) -> _Value:
         return _Value()
     sizes = [math.prod(getattr(each.aval, "shape", ())) for each in (*step.invars, step.outvars[0])]
     identity = operands[0].identity if name in _RELABELLINGS and sizes[0] == sizes[-1] else object()
+    is_activation = name == "gather" or any(each.is_activation for each in operands)
     for operand, size in zip(operands, sizes, strict=False):
         if operand.scores and name == "reduce_sum" and "exp" in operand.steps:
             operand.scores.is_summed = True
         elif operand.scores and size == sizes[-1]:
             label = "div after exp" if name == "div" and "exp" in operand.steps else name
-            return _Value(identity, operand.scores, operand.steps | {label})
-    return _Value(identity)
+            return _Value(identity, is_activation, operand.scores, operand.steps | {label})
+    return _Value(identity, is_activation)
 
 
 def _inner_jaxprs(step: core.JaxprEqn) -> Iterator[core.Jaxpr]:
@@ -174,9 +219,17 @@ def _inner_jaxprs(step: core.JaxprEqn) -> Iterator[core.Jaxpr]:
                 yield getattr(each, "jaxpr", each)
 
 
-def _plain_product(step: core.JaxprEqn) -> Product:
-    types: list[Any] = [each.aval for each in step.invars]
-    (lhs, rhs), (summed, batched) = types, step.params["dimension_numbers"]
+def _ragged_product(step: core.JaxprEqn) -> Product:
+    numbers = step.params["ragged_dot_dimension_numbers"]
+    product = _plain_product(step, numbers.dot_dimension_numbers)
+    rhs: Any = step.invars[1].aval
+    groups = max(1, math.prod(rhs.shape[axis] for axis in numbers.rhs_group_dimensions))
+    return dataclasses.replace(product, n=product.n // groups, groups=groups)
+
+
+def _plain_product(step: core.JaxprEqn, numbers: Any) -> Product:
+    types: list[Any] = [each.aval for each in step.invars[:2]]
+    (lhs, rhs), (summed, batched) = types, numbers
     batch, k = (math.prod(lhs.shape[axis] for axis in axes[0]) for axes in (batched, summed))
     m, n = (
         math.prod(size for axis, size in enumerate(x.shape) if axis not in (*summed[side], *batched[side]))
@@ -197,20 +250,23 @@ def _plain_product(step: core.JaxprEqn) -> Product:
 
 
 def precision_name(precision: Any) -> str:
-    """ "default", "high" or "highest". A dot algorithm counts as the level that costs about the same."""
+    """One of "16 bits", "default", "high" and "highest". A dot algorithm gets the one of like cost."""
     if isinstance(precision, tuple):
         return max(precision, key=lambda level: level.value).name.lower()
     name = str(precision)
     if name.endswith(("X6", "X9")) or name.startswith(("F32_F32", "F64")):
         return "highest"
-    return "high" if name.endswith("X3") else "default"
+    if name.endswith("X3"):
+        return "high"
+    return "16 bits" if name.startswith(("BF16_BF16", "F16_F16")) else "default"
 
 
 def _users_line(step: core.JaxprEqn) -> str | None:
-    """The innermost frame outside Python's library and the installed packages, such as JAX and Flax."""
+    """The innermost frame outside the installed packages, or else in one of them, such as a model's."""
     traceback: Any = step.source_info.traceback
-    for frame in traceback.frames if traceback else []:
-        is_installed = f"{os.sep}site-packages{os.sep}" in frame.file_name
-        if not (is_installed or frame.file_name.startswith((*_LIBRARIES, "<frozen"))):
-            return f"{frame.file_name}:{frame.line_num} in {frame.function_name}"
-    return None
+    frames = [x for x in (traceback.frames if traceback else []) if not x.file_name.startswith(_LIBRARIES)]
+    installed = [x for x in frames if _INSTALLED.search(x.file_name)]
+    own = [
+        x for x in frames if not (_INSTALLED.search(x.file_name) or x.file_name.startswith(_STANDARD_LIBRARY))
+    ]
+    return next((f"{x.file_name}:{x.line_num} in {x.function_name}" for x in (*own, *installed)), None)

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.preflight import costs
-from pallas_kernels.preflight.costs import Product
+from pallas_kernels.preflight.costs import Product, round_up
 
 type Kind = Literal["unaligned", "precision", "few_rows", "last_wave", "shared_input", "score_matrix"]
 
 GOOD_MULTIPLE = 64
 """Whole cache lines in 16 bits, and whole blocks of most kernels."""
-BFLOAT16 = jnp.dtype(jnp.bfloat16)
 BYTES_PER_SCORE = 12
 """A score is written and read in float32, and then its weight in 16 bits."""
 
@@ -33,7 +32,11 @@ class Finding:
     def __str__(self) -> str:
         place = f"{self.place}: " if self.place else ""
         times = f" over {self.count} calls" if self.count > 1 else ""
-        return f"{place}{self.message} It costs about {self.wasted_microseconds:,.0f} µs{times}. {self.fix}"
+        return f"{place}{self.message} It costs {roughly(self.wasted_microseconds)}{times}. {self.fix}"
+
+
+def roughly(microseconds: float) -> str:
+    return f"about {microseconds:,.0f} µs" if microseconds >= 1 else "under 1 µs"
 
 
 def gathered(findings: Iterable[tuple[Finding, str, int]]) -> list[Finding]:
@@ -53,7 +56,7 @@ def gathered(findings: Iterable[tuple[Finding, str, int]]) -> list[Finding]:
 def of_product(product: Product, chip: Chip) -> Iterator[Finding]:
     if not product.flops:
         return
-    for rule in (_unaligned, _precision, _few_rows, _last_wave):
+    for rule in (_padded if chip.platform == "tpu" else _unaligned, _precision, _few_rows, _last_wave):
         yield from rule(product, chip)
 
 
@@ -62,20 +65,16 @@ def _saving(product: Product, chip: Chip, **changes: Any) -> float:
     return costs.microseconds(product, chip) - costs.microseconds(better, chip)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _unaligned(product: Product, chip: Chip) -> Iterator[Finding]:
     least = max(1, costs.ALIGNMENT_BYTES // product.dtype.itemsize)
     sizes = {side: getattr(product, side) for side in "mnk" if product.is_unaligned(side)}
     if not sizes:
         return
-    good = {side: _round_up(size, GOOD_MULTIPLE if size > 512 else least) for side, size in sizes.items()}
+    good = {side: round_up(size, GOOD_MULTIPLE if size > 512 else least) for side, size in sizes.items()}
     advice = []
     for size, better in dict(zip(sizes.values(), good.values(), strict=True)).items():
         smaller = size // GOOD_MULTIPLE * GOOD_MULTIPLE
-        notes = [f"at least {_round_up(size, least)}"] * (_round_up(size, least) < better)
+        notes = [f"at least {round_up(size, least)}"] * (round_up(size, least) < better)
         notes += [f"or trim it to {smaller}"] * (size - smaller < size / 100)
         advice.append(f"{size} to {better}" + (f" ({', '.join(notes)})" if notes else ""))
     sides = " and ".join(f"{side}={size}" for side, size in sizes.items())
@@ -87,41 +86,65 @@ def _unaligned(product: Product, chip: Chip) -> Iterator[Finding]:
     )
 
 
-def _precision(product: Product, chip: Chip) -> Iterator[Finding]:
-    if (
-        not jnp.issubdtype(product.dtype, jnp.floating)
-        or product.dtype.itemsize < 4
-        or chip.platform == "cpu"
-    ):
+def _padded(product: Product, chip: Chip) -> Iterator[Finding]:
+    sizes = {side: size for side, size in (("n", product.n), ("k", product.k)) if size % costs.TPU_LANES}
+    if not sizes:
         return
+    padded = {side: round_up(size, costs.TPU_LANES) for side, size in sizes.items()}
+    useful = math.prod(sizes.values()) / math.prod(padded.values())
+    busy = costs.microseconds(product, chip) - costs.LAUNCH_MICROSECONDS
+    advice = {
+        size: f"{size} to {padded[side]}, which takes no longer"
+        + (f", or trim it to {padded[side] - costs.TPU_LANES}" if size > costs.TPU_LANES else "")
+        for side, size in sizes.items()
+    }
+    sides = " and ".join(f"{side}={size}" for side, size in sizes.items())
+    yield Finding(
+        kind="unaligned",
+        message=f"{product} has {sides}, not a multiple of {costs.TPU_LANES}.",
+        fix=f"Widen {'; and '.join(advice.values())}.",
+        wasted_microseconds=busy * (1 - useful),
+    )
+
+
+def _narrow_dtype(chip: Chip) -> jnp.dtype:
+    return jnp.dtype(jnp.float16 if chip.architecture in costs.WITHOUT_BFLOAT16 else jnp.bfloat16)
+
+
+def _precision(product: Product, chip: Chip) -> Iterator[Finding]:
+    is_wide = jnp.issubdtype(product.dtype, jnp.floating) and product.dtype.itemsize >= 4
+    if not is_wide or product.precision == "16 bits" or chip.platform == "cpu":
+        return
+    narrow = _narrow_dtype(chip)
     level = "" if product.precision == "default" else f" at precision {product.precision!r}"
-    fix = "Cast both factors to bfloat16 if three digits will do; the sum stays in float32."
+    fix = f"Cast both factors to {narrow} if three digits will do; the sum stays in float32."
     if level and (saving := _saving(product, chip, precision="default")) > 0:
-        fix += f" The default precision alone saves about {saving:,.0f} µs a call."
+        fix += f" The default precision alone saves {roughly(saving)} a call."
     aligned = dataclasses.replace(product, counts_as_aligned=True)
     yield Finding(
         kind="precision",
-        message=f"{product}{level} is slower than in bfloat16.",
+        message=f"{product}{level} is slower than in {narrow}.",
         fix=fix,
-        wasted_microseconds=_saving(aligned, chip, dtype=BFLOAT16, precision="default"),
+        wasted_microseconds=_saving(aligned, chip, dtype=narrow, precision="default"),
     )
 
 
 def _few_rows(product: Product, chip: Chip) -> Iterator[Finding]:
     """Below the ridge, reading the other factor takes longer than multiplying by it."""
     rate = costs.flops_per_microsecond(product, chip)
-    ridge = rate * costs.moving_microseconds(product.dtype.itemsize, chip) / 2
+    ridge = rate * costs.moving_microseconds(product.rhs_itemsize, chip) / 2
     rows, enough = math.ceil(product.m / product.groups), max(8, 1 << round(math.log2(max(ridge, 1))))
-    if rows > enough // 4 or product.m > product.n * product.groups:
+    if rows > enough // 4 or product.m > product.n * product.groups or product.n == 1:
         return
     aligned = dataclasses.replace(product, counts_as_aligned=True)
     fuller = costs.microseconds(dataclasses.replace(aligned, m=enough * product.groups), chip)
     each = " for each group" if product.groups > 1 else ""
+    otherwise = "" if product.rhs_bits else ", or quantize the weights"
     yield Finding(
         kind="few_rows",
         message=f"{product} has {'a batch of 1 row' if rows == 1 else f'only {rows} rows'}{each}, "
         "too few to fill the chip.",
-        fix=f"Batch about {enough} rows{each}, which takes little longer, or quantize the weights.",
+        fix=f"Batch about {enough} rows{each}, which takes little longer{otherwise}.",
         wasted_microseconds=costs.microseconds(aligned, chip) - fuller * rows / enough,
     )
 
@@ -170,13 +193,20 @@ def of_score_matrix(scores: Product, chip: Chip) -> Finding:
     )
 
 
-def of_flash_attention(flops: float, dtype: jnp.dtype, precision: str, chip: Chip) -> Iterator[Finding]:
+def of_flash_attention(
+    flops: float, size_bytes: float, dtype: jnp.dtype, precision: str, chip: Chip
+) -> Iterator[Finding]:
+    def microseconds(other: jnp.dtype) -> float:
+        rate = costs.flops_per_microsecond(Product(m=1, n=1, k=1, dtype=other, precision=precision), chip)
+        return max(
+            flops / rate, costs.moving_microseconds(size_bytes * other.itemsize / dtype.itemsize, chip)
+        )
+
     if dtype.itemsize >= 4 and chip.platform != "cpu":
-        wide, narrow = (Product(m=1, n=1, k=1, dtype=each, precision=precision) for each in (dtype, BFLOAT16))
-        slow, fast = (flops / costs.flops_per_microsecond(each, chip) for each in (wide, narrow))
+        narrow = _narrow_dtype(chip)
         yield Finding(
             kind="precision",
-            message=f"Attention in {dtype} is slower than in bfloat16.",
-            fix="Cast the queries, keys and values to bfloat16; the softmax stays in float32.",
-            wasted_microseconds=slow - fast,
+            message=f"Attention in {dtype} is slower than in {narrow}.",
+            fix=f"Cast the queries, keys and values to {narrow}; the softmax stays in float32.",
+            wasted_microseconds=microseconds(dtype) - microseconds(narrow),
         )

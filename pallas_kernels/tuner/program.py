@@ -41,6 +41,8 @@ def tune(
         force: search again where a result is already stored.
         **kwargs: passed on to `fn`.
     """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
     if search not in BREADTHS:
         raise ValueError(f"search must be 'quick', 'grid' or 'exhaustive', got {search!r}.")
     if budget_seconds is not None and not (isinstance(budget_seconds, numbers.Real) and budget_seconds >= 0):

@@ -23,6 +23,8 @@ def kinds(findings):
     [
         ((8192, 4096, 4096, "bfloat16"), [], ""),
         ((8191, 4096, 4096, jnp.float16), [], ""),  # Rows need no alignment.
+        ((8192, 4096, 4096, "f16"), [], ""),
+        ((8192, 4096, 4096, "float64"), ["precision"], "bfloat16"),
         ((0, 4099, 4099, "bfloat16"), [], ""),
         ((8192, 4099, 4099, "BF16"), ["unaligned"], "Pad 4099 to 4160 (at least 4104, or trim it to 4096)."),
         ((8192, 4096, 4096, jnp.float32), ["precision"], "bfloat16"),
@@ -57,6 +59,7 @@ def test_costs_depend_on_the_precision_and_the_card():
         ((-1, 8, 8, "float32"), {}, "m must be at least 0"),
         ((8, 8.5, 8, "float32"), {}, "n must be an int"),
         ((8, 8, 8, "float7"), {}, "dtype must be one of"),
+        ((8, 8, 8, "float32"), {"chip": 100}, "chip must be a name"),
         ((8, 8, 8, "float32"), {"chip": "H1000"}, "Unknown chip"),
     ],
 )
@@ -96,6 +99,69 @@ def test_our_own_matmul_pays_less_for_odd_sides_and_vmap_counts_as_rows():
     assert kinds(pk.preflight(pk.matmul, array(4096), array(4096, 4096), chip="H100")) == ["few_rows"]
     for fn in (pk.matmul, jnp.matmul):
         assert not pk.preflight(jax.vmap(fn, (0, None)), array(8192, 4096), array(4096, 4096), chip="H100")
+
+
+def test_advice_suits_the_chip_and_the_algorithm():
+    (padded,) = pk.preflight_gemm(8192, 4096, 4104, "bfloat16", chip="TPU v5e")
+    assert padded.fix == "Widen 4104 to 4224, which takes no longer, or trim it to 4096."
+    assert "to float16" in pk.preflight_gemm(8192, 4096, 4096, "float32", chip="T4")[0].fix
+    one_pass = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+    assert not pk.preflight_gemm(8192, 4096, 4096, "float32", precision=one_pass, chip="H100")
+
+
+def test_a_plain_ragged_product_counts_its_rows_by_group():
+    arguments = array(64, 4099), array(8, 4099, 4096), array(8, dtype="int32")
+    messages = {x.kind: x.message for x in pk.preflight(jax.lax.ragged_dot, *arguments, chip="H100")}
+    assert "[64, 4099] @ [4099, 4096]" in messages["unaligned"]
+    assert "only 8 rows for each group" in messages["few_rows"]
+
+
+def test_weights_on_the_left_give_the_findings_of_weights_on_the_right():
+    def model(x, first, second, third, *, layer):
+        hidden = jax.nn.relu(layer(first, x))
+        return layer(second, hidden), layer(third, hidden)
+
+    left, right = (
+        pk.preflight(model, array(4096), *[array(4096, 4096)] * 3, layer=layer, chip="H100")
+        for layer in (lambda w, x: w @ x, lambda w, x: x @ w)
+    )
+    assert [(x.message, x.count) for x in left] == [(x.message, x.count) for x in right]
+    assert kinds(left) == ["few_rows", "shared_input"]
+
+
+def test_a_narrow_layers_gradient_is_no_small_batch():
+    step = jax.grad(lambda x, w: (x @ w).sum(), (0, 1))
+    assert not pk.preflight(step, array(8192, 4096), array(4096, 32), chip="H100")
+
+
+def test_gated_and_quantized_weights_cost_what_is_read():
+    x, w = array(1, 4096), array(4096, 14336)
+    packed = jax.eval_shape(lambda w: pk.quantize(w, "int4", (128, 1)), w)
+    programs = (pk.matmul, x, w), (pk.gated_matmul, x, w, w), (pk.matmul, x, packed)
+    plain, gated, quantized = (pk.preflight(*each, chip="H100")[0] for each in programs)
+    assert gated.wasted_microseconds == 2 * plain.wasted_microseconds
+    assert quantized.wasted_microseconds < plain.wasted_microseconds / 2
+    assert "quantize" not in quantized.fix
+
+
+def test_decoding_is_told_to_use_flash_attention_and_a_narrow_cache():
+    def findings(attend, dtype):
+        shapes = array(32, 1, 32, 128, dtype=dtype), *[array(32, 4096, 8, 128, dtype=dtype)] * 2
+        with jax.numpy_dtype_promotion("standard"):
+            return pk.preflight(attend, *shapes, chip="H100")
+
+    assert kinds(findings(jax.nn.dot_product_attention, "bfloat16")) == ["score_matrix"]
+    (wide,) = findings(pk.flash_attention, "float32")
+    assert wide.wasted_microseconds > 160  # 537 MB fewer, at no more than 3.35 TB/s.
+    assert wide.place == "flash_attention"
+
+
+def test_an_abstract_flax_module_can_be_the_function():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = nnx.eval_shape(lambda: nnx.Linear(4099, 4096, use_bias=False, rngs=nnx.Rngs(0)))
+    findings = pk.preflight(layer, array(8192, 4099, dtype="float32"), chip="H100")
+    assert set(kinds(findings)) == {"unaligned", "precision"}
+    assert findings[0].place.endswith("in Linear.__call__")
 
 
 def by_hand(q, k, v):

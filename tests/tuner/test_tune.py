@@ -186,3 +186,9 @@ def test_an_abstract_module_can_be_the_function(fake):
     module = jax.tree_util.Partial(lambda weights, x: double(x + weights[:1]), spec(8))
     assert [each.status for each in pk.tune(module, spec(8)).outcomes] == ["tuned"]
     assert [call.source for call in pk.explain(module, spec(8))] == ["your tuning results"]
+
+
+@pytest.mark.parametrize("inspector", [pk.tune, pk.explain, pk.preflight])
+def test_a_result_in_place_of_the_function_is_named(inspector):
+    with pytest.raises(TypeError, match="fn must be a function"):
+        inspector(np.ones(2))
