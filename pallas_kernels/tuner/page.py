@@ -17,7 +17,7 @@ section { border-top: 1px solid var(--line); padding: 1.2rem 0 .8rem } section p
 th, td { padding: .3rem .5rem; text-align: left; border-bottom: 1px solid var(--line) }
 .number { text-align: right; white-space: nowrap } .faint, caption { color: var(--faint) }
 .fault { color: #e5484d } .wide { display: block; min-width: 16rem; overflow-wrap: anywhere }
-a { color: inherit; text-decoration-color: var(--line) } details { font-size: 13px }
+a { color: inherit; text-decoration-color: var(--line) } details table { font-size: 13px; min-width: 48rem }
 caption { text-align: left; padding: .3rem 0 } summary { cursor: pointer; margin: .5rem 0 }
 .bars { min-width: 7rem } .bars div { height: .45rem; margin: 2px 0; background: var(--ours) }
 .bars .library { background: var(--library) }
