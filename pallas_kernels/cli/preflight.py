@@ -8,6 +8,7 @@ from pathlib import Path
 from pallas_kernels.cli import common
 from pallas_kernels.preflight.api import target_chip
 from pallas_kernels.preflight.model import check_model
+from pallas_kernels.preflight.rules import roughly
 from pallas_kernels.workloads import files, reading
 
 
@@ -29,11 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.fail_above >= 0:
         raise ValueError(f"--fail-above must be a percentage of at least 0, got {options.fail_above}.")
-    model, chip = files.read_model(options.config), target_chip(options.chip)
-    if options.dtype:
-        model = dataclasses.replace(
-            model, dtype=reading.dtype_name(options.dtype, "--dtype", reading.WIDE_DTYPES)
-        )
+    model = files.in_dtype(files.read_model(options.config), options.dtype, "--dtype")
+    chip = target_chip(options.chip)
     tokens = reading.size(options.tokens, "--tokens")
     findings, total = check_model(model, tokens, chip, options.config.name or str(options.config))
     shares = [finding.wasted_microseconds / total for finding in findings]
@@ -47,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         return int(fails)
     output = common.console()
     for finding, share in zip(findings, shares, strict=True):
-        cost = f"about {finding.wasted_microseconds:,.0f} µs, {share:.1%} of the products' time"
+        cost = f"{roughly(finding.wasted_microseconds)}, {share:.1%} of the products' time"
         output.print(
             f"{finding.place}\n  {finding.message}\n  Cost: {cost}.\n  Fix: {finding.fix}\n", soft_wrap=True
         )
