@@ -1,7 +1,9 @@
 """Flash attention for Flax's attention modules. For linear layers, pass `dot_general=pk.dot_general`."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from numbers import Number
 from typing import Any
 
 import jax
@@ -37,9 +39,28 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
             decoding, the query's position is taken to be that of the last key that the mask shows.
     """
     _check_options(options)
+    return _Attention(options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Attention:
+    """It is part of a module's structure, so equal options must compare equal, as closures would not."""
+
+    options: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attention) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> Hashable:
+        leaves, structure = jax.tree.flatten(self.options)
+        return structure, *(x if isinstance(x, Number | str) else ("object", id(x)) for x in leaves)
 
     # Linen passes only the arguments that are named here, and would silently drop those left to **kwargs.
-    def attend(
+    def __call__(
+        self,
         query: jax.Array,
         key: jax.Array,
         value: jax.Array,
@@ -60,22 +81,22 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
         attn_weights_value_einsum: Any = None,
     ) -> jax.Array:
         _refuse_hooks(module, input_positions, qk_attn_weights_einsum, attn_weights_value_einsum)
-        given = {**options, "precision": precision, "is_causal": is_causal or options.get("is_causal", False)}
+        given = {"is_causal": False, **self.options, "precision": precision}
+        if is_causal:
+            given["is_causal"] = is_causal
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
             if bias is not None:
-                given["bias"] = bias if options.get("bias") is None else bias + options["bias"]
+                given["bias"] = bias if given.get("bias") is None else bias + given["bias"]
         if mask is not None:
             given["mask"] = jnp.asarray(mask).astype(bool)  # Flax's masks are floats: 0 hides a key.
-            if query.shape[-3] == 1 < key.shape[-3]:
+            if query.shape[-3] == 1 < key.shape[-3] and not is_causal:  # Flax unsets it while decoding.
                 given = _decoding(given, query.shape[:-3], key.shape[-3])
         if dropout_rate and not deterministic:
             is_shared = broadcast_dropout and dropout_rng is not None
             given["dropout_rng"] = SharedDropout(dropout_rng) if is_shared else dropout_rng  # type: ignore[arg-type]
             given["dropout_rate"] = dropout_rate
         return flash_attention(query.astype(dtype), key.astype(dtype), value.astype(dtype), **given)
-
-    return attend
 
 
 def _decoding(options: dict[str, Any], batch_shape: tuple[int, ...], keys: int) -> dict[str, Any]:
@@ -97,11 +118,16 @@ def _decoding(options: dict[str, Any], batch_shape: tuple[int, ...], keys: int) 
 
 def _check_options(options: dict[str, Any]) -> None:
     known = [name for name in inspect.signature(flash_attention).parameters if name not in _SET_BY_FLAX]
-    for name in options:
+    for name, value in options.items():
         if name in _SET_BY_FLAX:
             raise TypeError(f"attention_fn cannot take {name}: that is set by the Flax module or its call.")
         if name not in known:
             raise TypeError(f"attention_fn has no option {name!r}. Its options are {', '.join(known)}.")
+        if hasattr(value, "__jax_array__") and not isinstance(value, jax.Array):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, which attention_fn would hold as a constant, with no "
+                f"gradient or updates. Call attention_fn({name}=variable[...]) in the module's __call__."
+            )
     check_implementation(options.get("implementation"))
 
 

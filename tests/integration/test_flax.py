@@ -1,4 +1,5 @@
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,27 @@ def test_linen_attention_equals_the_stock_module_with_the_same_parameters():
 def test_options_are_not_overridden_by_the_modules_defaults():
     (x,) = normal((2, LENGTH, WIDTH))
     assert_close(nnx_attention(attention_fn(is_causal=True))(x), nnx_attention()(x, is_causal=True))
+
+
+def test_modules_with_equal_options_have_one_structure():
+    def structure(**options):
+        return jax.tree.structure(nnx_attention(attention_fn(**options)))
+
+    options, ids = (
+        {"local_window_size": (2, 0), "config": {"forward": {"block_q": 64}}},
+        np.zeros(LENGTH, int),
+    )
+    assert (
+        structure(**options) == structure(**options) != structure(**options | {"local_window_size": (3, 0)})
+    )
+    assert structure(segment_ids=ids) == structure(segment_ids=ids) != structure(segment_ids=ids + 1)
+    assert pickle.loads(pickle.dumps(attention_fn(**options))) in {attention_fn(**options)}
+
+
+def test_a_lone_query_that_flax_calls_causal_is_not_taken_for_decoding():
+    query, keys = normal((2, 1, WIDTH), (2, LENGTH, WIDTH))
+    attend = nnx.jit(lambda module: module(query, keys, mask=np.ones((2, 1, 1, LENGTH)), is_causal=True))
+    assert_close(attend(nnx_attention(attention_fn())), attend(nnx_attention()))
 
 
 POSITIONAL = {
@@ -164,6 +186,8 @@ def test_what_cannot_be_honoured_is_refused():
         attention_fn(causal=True)
     with pytest.raises(TypeError, match="set by the Flax module"):
         attention_fn(dropout_rate=0.1)
+    with pytest.raises(TypeError, match="sinks is a Param"):
+        attention_fn(sinks=nnx.Param(np.zeros(4)))
 
 
 @pytest.mark.parametrize(
