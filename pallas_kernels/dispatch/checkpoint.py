@@ -4,16 +4,26 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.dispatch.primitive import kernel_p
 
 type Family = Literal["attention", "matmul"]
 
+# The identity. It is `checkpoint_name` with a transpose, which `jax.linear_transpose` needs.
+_keep_p = Primitive("keepable")
+_keep_p.def_impl(lambda x, family: x)
+_keep_p.def_abstract_eval(lambda x, family: x)
+mlir.register_lowering(_keep_p, lambda context, x, family: [x])
+ad.defjvp(_keep_p, lambda tangent, x, family: tangent)
+ad.primitive_transposes[_keep_p] = lambda cotangent, x, family: [cotangent]
+batching.defvectorized(_keep_p)
+
 
 def keepable[T](results: T, family: Family) -> T:
     """Marks results that were computed in plain JAX, without the primitive, for `checkpoint_policy`."""
-    return jax.tree.map(lambda x: checkpoint_name(x, f"pallas_kernels.{family}"), results)
+    return jax.tree.map(lambda x: _keep_p.bind(x, family=family), results)
 
 
 def checkpoint_policy(attention: bool = True, matmul: bool = False) -> Callable[..., bool]:
@@ -30,12 +40,10 @@ def checkpoint_policy(attention: bool = True, matmul: bool = False) -> Callable[
     for name, value in kept.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False; got {value!r}.")
-    names = [f"pallas_kernels.{family}" for family, keep in kept.items() if keep]
-    is_marked = jax.checkpoint_policies.save_only_these_names(*names)
 
     def policy(primitive: Any, *types: Any, **params: Any) -> bool:
         if primitive is kernel_p:
             return attention if "attention" in params["call"].problem.operation else matmul
-        return is_marked(primitive, *types, **params)
+        return primitive is _keep_p and kept[params["family"]]
 
     return policy

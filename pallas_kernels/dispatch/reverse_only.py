@@ -33,7 +33,7 @@ def _guard_jvp(operation: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
 def _refuse(*_: Any, operation: str) -> NoReturn:
     raise TypeError(
         f"The {operation} kernels have no forward mode, which jax.jvp, jax.jacfwd and jax.hessian need. "
-        "Pass implementation='xla'."
+        "Pass implementation='xla', and to a product no config."
     )
 
 

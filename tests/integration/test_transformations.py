@@ -41,6 +41,13 @@ def test_vmap_of_the_gradient_over_the_first_argument(operation):
     check_vmap(operation, (1, *[None] * (len(operation.shapes) - 1)))
 
 
+def test_the_gradient_of_vmap():
+    def transform(fn):
+        return with_gradients(jax.vmap(fn, (0, None, None)))
+
+    assert_transforms_alike(OPERATIONS["matmul"], transform, normal((3, 2, 4, 8), (8, 16), (16,)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "in_axes"),
@@ -134,6 +141,14 @@ def test_forward_mode_through_a_kernel_names_the_way_out(operation):
     args = operation.operands()
     with pytest.raises(TypeError, match="implementation='xla'"):
         jax.jit(lambda *args: jax.jvp(operation.ours, args, args)).lower(*args)
+
+
+@pytest.mark.parametrize("name", ["dot_general", "ragged_dot"])
+def test_products_in_plain_jax_can_be_transposed(name):
+    def transposed(fn):
+        return lambda lhs, rhs: jax.linear_transpose(lambda lhs: fn(lhs, rhs), lhs)(fn(lhs, rhs))
+
+    assert_transforms_alike(OPERATIONS[name], transposed, implementation="xla")
 
 
 def test_the_checkpoint_policy_runs_each_forward_kernel_once(operation):
