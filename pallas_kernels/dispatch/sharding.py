@@ -145,7 +145,9 @@ def with_axis_types(mesh: AbstractMesh, kind: AxisType) -> AbstractMesh:
 
 def split_by_types(call: Call, types: Sequence[Any]) -> Split:
     """The split over explicit mesh axes, which the operands' types spell out."""
-    return Split(call, types, mesh_of(types), call.name_inputs([each.sharding.spec for each in types]))
+    return Split(
+        call, types, mesh_of(types), call.name_inputs([each.sharding.spec.partitions for each in types])
+    )
 
 
 def over_explicit_axes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -123,6 +123,13 @@ def test_fully_sharded_weights_are_gathered_and_the_rows_stay(kind):
     assert [call.shapes["lhs"][1] for call in calls] == [4, 4, 4]
 
 
+def test_a_weight_may_be_marked_as_reduced():
+    def product(x, weight):
+        return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))
+
+    check(cpu_mesh("explicit"), product, jnp.matmul, normal((8, 4), (4, 16)), [P("data"), P()])
+
+
 @both_kinds
 @pytest.mark.parametrize(
     ("name", "specs"),
