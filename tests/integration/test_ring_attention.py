@@ -92,7 +92,7 @@ EVERYTHING = {
     ("layout", "check_vma", "is_packed", "options"),
     [
         pytest.param("zigzag", True, False, {}, marks=pytest.mark.slow),
-        pytest.param("zigzag", True, False, {"is_causal": True}, marks=pytest.mark.quick),
+        pytest.param("zigzag", True, False, {"is_causal": True, "has_sinks": True}, marks=pytest.mark.quick),
         ("contiguous", False, True, EVERYTHING),
         pytest.param("contiguous", True, True, {"local_window_size": (9, 2)}, marks=pytest.mark.slow),
         pytest.param("zigzag", False, True, {"local_window_size": (5, 0)}, marks=pytest.mark.slow),
