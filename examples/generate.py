@@ -34,8 +34,10 @@ def load(name: str, dtype: DTypeLike) -> tuple[GPT2 | Llama, Any]:
     if config["model_type"] not in ARCHITECTURES:
         raise ValueError(f"{name} is a {config['model_type']} model. This example has {list(ARCHITECTURES)}.")
     with safetensors.safe_open(folder / "model.safetensors", "numpy") as weights:
+        # Most fine-tuned GPT-2 models put a prefix before the original names.
+        keys = {key.removeprefix("transformer."): key for key in weights.keys()}  # noqa: SIM118
         model = ARCHITECTURES[config["model_type"]](
-            config, lambda key: jnp.asarray(weights.get_tensor(key), dtype)
+            config, lambda key: jnp.asarray(weights.get_tensor(keys[key]), dtype)
         )
     return model, load_tokenizer(folder / "tokenizer.json")
 
@@ -47,6 +49,8 @@ def load_tokenizer(path: Path | str) -> Any:
 
 def generate(model: GPT2 | Llama, prompt: Sequence[int], count: int) -> Iterator[int]:
     """The `count` most likely next tokens, one at a time."""
+    if not 0 < count < model.most_tokens:
+        raise ValueError(f"Asked for {count} tokens, but this model can add 1 to {model.most_tokens - 1}.")
     if not 0 < len(prompt) <= model.most_tokens - count:
         raise ValueError(f"The prompt has {len(prompt)} tokens, but needs 1 to {model.most_tokens - count}.")
     model = nnx.clone(model)

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 import pallas_kernels as pk
-from examples.layers import CausalAttention, Read
+from examples.layers import CausalAttention, Read, require
 
 
 class Dense(nnx.Module):
@@ -49,6 +49,13 @@ class GPT2(nnx.Module):
     """`config` is Hugging Face's config.json, and `read` gives a weight by its name there."""
 
     def __init__(self, config: Mapping[str, Any], read: Read) -> None:
+        require(
+            config,
+            activation_function="gelu_new",
+            scale_attn_weights=True,
+            scale_attn_by_inverse_layer_idx=False,
+            tie_word_embeddings=True,
+        )
         self.most_tokens = config["n_positions"]
         self.cached_heads = (config["n_head"], config["n_embd"] // config["n_head"])
         self.embedding, self.position_embedding = nnx.Param(read("wte.weight")), nnx.Param(read("wpe.weight"))

@@ -1,6 +1,7 @@
-"""What the example models share: attention with a cache, and rotary positions."""
+"""What the example models share: a check of their config, attention with a cache, and rotary positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,13 @@ import pallas_kernels as pk
 
 type Read = Callable[[str], jax.Array]
 """Gives a weight by its name in the checkpoint."""
+
+
+def require(config: Mapping[str, Any], **settings: Any) -> None:
+    """Refuses a variant of the architecture that would load, but give other logits."""
+    for name, supported in settings.items():
+        if config.get(name, supported) != supported:
+            raise ValueError(f"The model has {name}={config[name]!r}, but this example needs {supported!r}.")
 
 
 class CausalAttention(nnx.Module):

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 import pallas_kernels as pk
-from examples.layers import CausalAttention, Read, rotate
+from examples.layers import CausalAttention, Read, require, rotate
 
 
 class RMSNorm(nnx.Module):
@@ -50,14 +50,19 @@ class Llama(nnx.Module):
     """`config` is Hugging Face's config.json, and `read` gives a weight by its name there."""
 
     def __init__(self, config: Mapping[str, Any], read: Read) -> None:
-        extras = ("rope_scaling", "attention_bias", "mlp_bias")
-        if any(config.get(name) for name in extras) or not config["tie_word_embeddings"]:
-            raise ValueError(f"This example needs tied embeddings, and has none of {', '.join(extras)}.")
-        self.most_tokens = config["max_position_embeddings"]
-        self.cached_heads = (
-            config["num_key_value_heads"],
-            config["hidden_size"] // config["num_attention_heads"],
+        dim = config["hidden_size"] // config["num_attention_heads"]
+        require(
+            {"tie_word_embeddings": False, **config},  # Hugging Face's default for Llama.
+            tie_word_embeddings=True,
+            hidden_act="silu",
+            head_dim=dim,
+            attention_bias=False,
+            mlp_bias=False,
+            rope_scaling=None,
+            rope_parameters=None,
         )
+        self.most_tokens = config["max_position_embeddings"]
+        self.cached_heads = (config["num_key_value_heads"], dim)
         self.embedding = nnx.Param(read("model.embed_tokens.weight"))
         layers = range(config["num_hidden_layers"])
         self.blocks = nnx.List(Block(config, read, f"model.layers.{index}") for index in layers)

@@ -58,6 +58,21 @@ def test_greedy_generation_gives_hugging_faces_tokens(name, capsys):
     assert capsys.readouterr().out == tokenizer.decode(want["tokens"] + want["generated"]) + "\n"
 
 
+@pytest.mark.parametrize(
+    ("architecture", "setting"),
+    [
+        ("gpt2", {"activation_function": "relu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("llama", {"hidden_act": "gelu"}),
+    ],
+    ids=str,
+)
+def test_a_variant_that_would_give_other_logits_is_refused(architecture, setting):
+    config = {"hidden_size": 8, "num_attention_heads": 2, "tie_word_embeddings": True, **setting}
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        generate.ARCHITECTURES[architecture](config, read=None)
+
+
 def test_training_follows_the_stock_model_and_tunes_online(monkeypatch, tmp_path):
     monkeypatch.setenv("PALLAS_KERNELS_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(search.BREADTHS, "quick", 2)
