@@ -16,6 +16,7 @@ from jax import lax
 from pallas_kernels.attention import tracing
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
+from pallas_kernels.dispatch.sharding import gathered
 
 type Shaped = jax.Array | jax.ShapeDtypeStruct
 
@@ -54,7 +55,7 @@ class Call:
 
     def main_operand(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.bfloat16) if x.dtype.itemsize == 1 else x  # Exact for every 8-bit float.
-        return x.reshape(self.batch, *(1, *x.shape)[-3:])
+        return gathered(x, range(1, x.ndim - 3)).reshape(self.batch, *(1, *x.shape)[-3:])
 
     def set_arithmetic(self, precision: Any, reproducible: Any) -> None:
         name = _precision(precision)
@@ -108,7 +109,7 @@ class Call:
         x = lax.expand_dims(x, range(len(full) - x.ndim))
         if math.prod(x.shape[:-3]) != 1:
             x = jnp.broadcast_to(x, (*self.batch_shape, *x.shape[-3:]))
-        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+        return gathered(x, range(1, x.ndim - 3)).reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
     def _per_batch(self, name: str, x: Any, *trailing: int) -> jax.Array:
         """Integers of shape [batch, *trailing]."""
@@ -116,7 +117,8 @@ class Call:
         if not _broadcasts(x.shape, full) or x.shape[x.ndim - len(trailing) :] != trailing:
             axes = "[batch, length]" if trailing else "[batch]"
             raise ValueError(f"{name} must have shape {axes} = {full}, but has shape {x.shape}.")
-        return jnp.broadcast_to(x, full).reshape(self.batch, *trailing)
+        x = gathered(jnp.broadcast_to(x, full), range(1, len(self.batch_shape)))
+        return x.reshape(self.batch, *trailing)
 
     def set_lengths(self, query_lengths: Any, key_lengths: Any) -> None:
         for operand, name, lengths, size in (

@@ -18,6 +18,7 @@ from jax import lax
 from pallas_kernels.attention import samples, spot_check, visibility
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
+from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.hardware.compilation import quick_jit
 from pallas_kernels.matmul import quantized
 
@@ -146,6 +147,7 @@ def read(
 
 def _take(x: jax.Array, outer: jax.Array, inner: jax.Array) -> jax.Array:
     """Indices are clamped, which also broadcasts an axis of size 1."""
+    x, outer, inner = (gathered(each, (0, 1)) for each in (x, outer, inner))
     return x.at[outer, inner].get(mode="clip", wrap_negative_indices=False)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from pallas_kernels.attention import cache
 from pallas_kernels.attention.problem import AttentionProblem
@@ -31,8 +32,13 @@ class _Residuals:
 
 def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None, config: Any) -> Results:
     inputs = sharding.align(problem, inputs)
-    if isinstance(problem, cache.CachedAttention):
-        out, log_sum_exp = _attend_to_cache(problem, implementation, config, inputs)
+    is_cached = isinstance(problem, cache.CachedAttention)
+    if is_cached and implementation == PLAIN_JAX:
+        out, log_sum_exp = _cache_in_any_mode(problem, implementation, config, inputs)
+    elif is_cached:
+        out, log_sum_exp = _cache_in_reverse(
+            problem, implementation, config, reverse_only(inputs, "attention")
+        )
     elif implementation == PLAIN_JAX:
         out, log_sum_exp = _results(problem, differentiable.attend(problem, inputs, config))
     else:
@@ -55,32 +61,55 @@ def _results(problem: AttentionProblem, outputs: Arrays) -> Results:
     return outputs["out"], outputs["log_sum"] + outputs.get("row_max", 0.0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _attend_to_cache(
+def _read_cache(
     problem: AttentionProblem, implementation: str | None, config: Any, inputs: Arrays
 ) -> Results:
     return _results(problem, launch(problem, inputs, implementation=implementation, config=config))
 
 
-@functools.partial(_attend_to_cache.defjvp, symbolic_zeros=True)
-def _differentiate_copy(
-    problem: AttentionProblem, implementation: str | None, config: Any, primals: Any, tangents: Any
-) -> tuple[Results, Results]:
+def _on_copy(
+    problem: AttentionProblem, implementation: str | None, config: Any, inputs: Arrays, moving: Arrays
+) -> Results:
     """A cache has no backward pass of its own. A contiguous copy of it takes the usual ones."""
-    moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
     for name in cache.CACHED:
         if problem.has(f"{name}_scale") and moving.keys() & {name, f"{name}_scale"}:
             raise TypeError(  # The gradient of its values would be rounded to their own format.
                 f"A Quantized {name} is not differentiable. Freeze it with jax.lax.stop_gradient, or pass its"
                 " .dequantize() to train its scales."
             )
+    return attend(cache.plain(problem), cache.unpack(problem, {**inputs, **moving}), implementation, config)
 
-    def on_copy(varied: Arrays) -> Results:
-        return attend(
-            cache.plain(problem), cache.unpack(problem, primals[0] | varied), implementation, config
-        )
 
+def _cache_jvp(
+    problem: AttentionProblem, implementation: str, config: Any, primals: Any, tangents: Any
+) -> Any:
+    moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
+    on_copy = functools.partial(_on_copy, problem, implementation, config, primals[0])
     return jax.jvp(on_copy, ({name: primals[0][name] for name in moving},), (moving,))
+
+
+def _cache_forward(problem: AttentionProblem, implementation: str | None, config: Any, primals: Any) -> Any:
+    inputs = {name: primal.value for name, primal in primals.items()}
+    on_copy = functools.partial(_on_copy, problem, implementation, config, inputs)
+    return jax.vjp(on_copy, {name: primal.value for name, primal in primals.items() if primal.perturbed})
+
+
+def _cache_backward(
+    problem: AttentionProblem, implementation: str | None, config: Any, pull_back: Any, cotangents: Any
+) -> tuple[Any]:
+    (gradients,) = pull_back(jax.tree.map(_materialised, cotangents))
+    return ({name: gradients.get(name) for name in problem.inputs},)
+
+
+def _materialised(x: Any) -> jax.Array:
+    return ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
+
+
+# Under `vmap`, JAX cannot take a `custom_jvp` through a `custom_vjp`, so only plain JAX has the former.
+_cache_in_any_mode = jax.custom_jvp(_read_cache, nondiff_argnums=(0, 1, 2))
+_cache_in_any_mode.defjvp(_cache_jvp, symbolic_zeros=True)
+_cache_in_reverse = jax.custom_vjp(_read_cache, nondiff_argnums=(0, 1, 2))
+_cache_in_reverse.defvjp(_cache_forward, _cache_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

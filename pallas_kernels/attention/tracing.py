@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 
 from pallas_kernels.attention.mods import Mod, floats_among
 from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.hardware import elementwise
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
@@ -41,9 +42,10 @@ def _trace(
     per_score = [*score_variable, query_variable, key_variable]
     split = _Split(whole.jaxpr, per_score)
     is_wide = any(x.dtype == np.float64 for x in score)
+    constants = [gathered(x, range(np.ndim(x))) for x in whole.consts]
 
     def outside(batch_index: jax.Array, head_index: jax.Array) -> list[jax.Array]:
-        values = dict(zip(whole.jaxpr.constvars, whole.consts, strict=True))
+        values = dict(zip(whole.jaxpr.constvars, constants, strict=True))
         values |= {batch_variable: batch_index, head_variable: head_index}
         values = elementwise.run_equations(split.outside, values, elementwise.bind)
         return [_to_operand(jnp.asarray(values[variable]), is_wide) for variable in split.crossing]

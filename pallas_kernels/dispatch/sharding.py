@@ -201,5 +201,24 @@ def like(cotangent: jax.Array, primal: Any) -> jax.Array:
     return _resharded(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
 
 
+def gathered(x: Any, axes: Sequence[int]) -> Any:
+    """`x` with no explicit mesh axis on these axes, where JAX would refuse to reshape or index it."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    entries = (None if axis in axes else entry for axis, entry in enumerate(sharding.spec.partitions))
+    return _resharded(x, sharding.update(spec=PartitionSpec(*entries)))
+
+
+def left_to_compiler[T](fn: Callable[..., T], out_sharding: Any, *operands: Any) -> T:
+    """`fn(*operands)`, with the compiler in charge of the explicit axes that would make JAX refuse it."""
+    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
+    if not mesh.explicit_axes:
+        return fn(*operands)
+    placed = jax.tree.map(lambda each: NamedSharding(mesh, each.spec), out_sharding)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=placed)(*operands)
+
+
 def _resharded(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     return x if jax.typeof(x).sharding == sharding else jax.reshard(x, sharding)

@@ -147,10 +147,12 @@ def evaluate(
 
 
 def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, options: Options) -> jax.Array:
-    is_sharded = any(result.sharding.spec) or options.out_sharding is not None
+    is_sharded = any(result.sharding.spec.partitions) or options.out_sharding is not None
     if options.implementation == "xla" and options.config is None:
         # Plain JAX needs no primitive of ours, and without one it also has forward-mode derivatives.
-        sharding = result.sharding.update(spec=jax.P(None, *result.sharding.spec)) if is_sharded else None
+        sharding = (
+            result.sharding.update(spec=jax.P(None, *result.sharding.spec.partitions)) if is_sharded else None
+        )
         products = [xla.product(problem, inputs, name, sharding) for name in problem.rhs_names]
         out = epilogue.finish(problem, keepable(products, "matmul"), inputs.__getitem__, in_kernel=False)[
             "out"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.dispatch.sharding import left_to_compiler
 
 FORMATS = tuple(map(jnp.dtype, ["float8_e4m3fn", "float8_e5m2", "int8", "int4", "float4_e2m1fn"]))
 
@@ -78,7 +81,8 @@ class Quantized:
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The array that it stands for."""
-        return dequantize(self.values, self.scale, self.checked().block_shape, dtype)
+        widen = functools.partial(dequantize, block=self.checked().block_shape, dtype=dtype)
+        return left_to_compiler(widen, jax.typeof(self.values).sharding, self.values, self.scale)
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: Sequence[int | None]) -> Quantized:
@@ -101,7 +105,15 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: Sequence[int | None]) 
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating, not {x.dtype}. Wrap quantized values in Quantized instead.")
-    block, wide = _checked_block(block_shape, x.shape), x.astype(jnp.float32)
+    block, sharding = _checked_block(block_shape, x.shape), jax.typeof(x).sharding
+    shares = zip(sharding.spec.partitions, sharding.shard_shape(x.shape), block, strict=False)
+    of_scale = sharding.update(spec=jax.P(*(None if size % step else axes for axes, size, step in shares)))
+    rounded = functools.partial(_rounded, dtype=dtype, block=block)
+    return Quantized(*left_to_compiler(rounded, (sharding, of_scale), x), block)
+
+
+def _rounded(x: jax.Array, dtype: jnp.dtype, block: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+    wide = x.astype(jnp.float32)
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     limit = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
 
@@ -109,7 +121,7 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: Sequence[int | None]) 
     scale = jnp.where(largest == 0, 1.0, jnp.maximum(largest / limit, jnp.finfo(jnp.float32).tiny))
     scale = jnp.where(jnp.isfinite(largest), scale, jnp.nan)
     scaled = jnp.clip(jnp.nan_to_num(wide / spread(scale, block, x.shape)), -limit, limit)
-    return Quantized((jnp.round(scaled) if is_integer else scaled).astype(dtype), scale, block)
+    return (jnp.round(scaled) if is_integer else scaled).astype(dtype), scale
 
 
 def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:

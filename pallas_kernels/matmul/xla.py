@@ -1,6 +1,7 @@
 """Products in plain JAX, which XLA hands to the vendor's library. It takes every problem."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.dispatch.sharding import left_to_compiler
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.flat import run_flat
@@ -58,7 +60,9 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     if problem.is_quantized and not (lhs.dtype.itemsize == rhs.dtype.itemsize == 1 and _are_floats(lhs, rhs)):
         lhs, rhs = convert(lhs, problem.kept_dtype), convert(rhs, problem.kept_dtype)
     if problem.ragged:
-        result = _ragged_product(problem, lhs, rhs, inputs["group_sizes"], dtype)
+        ragged = functools.partial(_ragged_product, problem, dtype=dtype)
+        placement = out_sharding or jax.typeof(lhs).sharding.update(spec=jax.P())
+        result = left_to_compiler(ragged, placement, lhs, rhs, inputs["group_sizes"])
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     for scale in (lhs_scale, rhs_scale):

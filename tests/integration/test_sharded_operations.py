@@ -123,6 +123,46 @@ def test_fully_sharded_weights_are_gathered_and_the_rows_stay(kind):
     assert [call.shapes["lhs"][1] for call in calls] == [4, 4, 4]
 
 
+def _paged(query, pages):
+    return pk.paged_attention(query, pages, pages, np.array([[3, 0], [1, 2]]), np.array([3, 8]))
+
+
+def _with_slopes(x, slopes):
+    return pk.flash_attention(x, x, x, score_mod=lambda score, _, head, *__: score * slopes[head])
+
+
+def _rounded(x):
+    return x * pk.quantize(jax.lax.stop_gradient(x), jnp.int8, (4, 5)).dequantize()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "shapes", "specs"),
+    [
+        (_paged, [(2, 1, 4, 8), (4, 4, 4, 8)], [HEADS, P("data", None, "model")]),
+        (jax.vmap(_paged, (0, None)), [(3, 2, 1, 4, 8), (4, 4, 4, 8)], [P(None, "data"), P()]),
+        (_with_slopes, [(2, 8, 4, 8), (4,)], [HEADS, P("model")]),
+        (_rounded, [(8, 16)], [P("data", "model")]),
+        (lambda x: pk.flash_attention(x, x, x), [(3, 2, 8, 4, 8)], [P(None, "data")]),
+        (
+            functools.partial(OPERATIONS["ragged_dot"].ours, implementation="xla"),
+            OPERATIONS["ragged_dot"].shapes,
+            [P("data"), P(None, None, "model")],
+        ),
+    ],
+    ids=[
+        "pages",
+        "pages under vmap",
+        "a mod's table",
+        "quantize",
+        "second batch axis",
+        "ragged_dot in plain JAX",
+    ],
+)
+def test_explicit_axes_that_jax_could_not_reshape_or_index(fn, shapes, specs):
+    check(cpu_mesh("explicit"), fn, fn, normal(*shapes), specs)
+
+
 def test_a_weight_may_be_marked_as_reduced():
     def product(x, weight):
         return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))
