@@ -53,15 +53,14 @@ class Factor:
         )
 
     def arrays(self, name: str, dtype: jnp.dtype | None) -> dict[str, jax.Array]:
+        """They lack the problem's batch axis, so that the backward pass keeps the caller's own arrays."""
         if isinstance(self.operand, Quantized):
             values, scale = _constant(self.operand.values, self.operand.scale)
             arrays = {name: values, f"{name}_scale": scale.astype(jnp.float32)}
         else:
             arrays = {name: self.operand if dtype is None else self.operand.astype(dtype)}
         dropped = [axis for axis, label in enumerate(self.labels) if label is None]
-        # A reshape, whose gradient is a reshape too: shardings propagate through it before anything else.
-        kept = {name: lax.squeeze(x, dropped) for name, x in arrays.items()}
-        return {name: x.reshape(1, *x.shape) for name, x in kept.items()}
+        return {name: lax.squeeze(x, dropped) for name, x in arrays.items()}
 
 
 def as_operand(name: str, x: ArrayLike | Quantized) -> Operand:
@@ -110,6 +109,7 @@ def evaluate(
     """The product, with the type `result`."""
     dtype = _common_dtype(factors["lhs"].operand, factors["rhs"].operand, result.dtype)
     inputs = {key: x for name, factor in factors.items() for key, x in factor.arrays(name, dtype).items()}
+    operands = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in inputs.items()}
     addends = {
         name: _addend(name, x, result)
         for name, x in (("bias", bias), ("residual", residual))
@@ -117,7 +117,7 @@ def evaluate(
     }
     inputs |= addends if group_sizes is None else {"group_sizes": group_sizes[None]}
     problem = MatmulProblem(
-        operands=describe_operands(inputs),
+        operands=describe_operands(inputs | operands),
         lhs_axes=factors["lhs"].axes,
         rhs_axes=factors["rhs"].axes,
         out_axes=("batch", *out_axes),
@@ -143,27 +143,27 @@ def evaluate(
         name: x.reshape((1,) * len(problem.out_axes))
         for name, x in zip(fused.operands, constants, strict=True)
     }
-    return _run(dataclasses.replace(problem, activation=fused).with_operands(inputs), inputs, result, options)
+    problem = dataclasses.replace(problem, activation=fused).with_operands(inputs | operands)
+    return _run(problem, inputs, result, options)
 
 
 def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, options: Options) -> jax.Array:
+    batched = problem.with_batch_axis(inputs)
     is_sharded = any(result.sharding.spec.partitions) or options.out_sharding is not None
     if options.implementation == "xla" and options.config is None:
         # Plain JAX needs no primitive of ours, and without one it also has forward-mode derivatives.
         sharding = (
             result.sharding.update(spec=jax.P(None, *result.sharding.spec.partitions)) if is_sharded else None
         )
-        products = [xla.product(problem, inputs, name, sharding) for name in problem.rhs_names]
-        out = epilogue.finish(problem, keepable(products, "matmul"), inputs.__getitem__, in_kernel=False)[
-            "out"
-        ]
+        products = [xla.product(problem, batched, name, sharding) for name in problem.rhs_names]
+        outputs = epilogue.finish(problem, keepable(products, "matmul"), batched.__getitem__, in_kernel=False)
     else:
-        out = multiply(
-            problem,
-            Request(options.implementation, options.config),
-            reverse_only(align(problem, inputs), "matmul"),
-        )["out"]
-    out = lax.squeeze(out, [0])
+        aligned = {
+            name: inputs[name] if x is batched[name] else x for name, x in align(problem, batched).items()
+        }
+        request = Request(options.implementation, options.config)
+        outputs = multiply(problem, request, reverse_only(aligned, "matmul"))
+    out = lax.squeeze(outputs["out"], [0])
     return out if jax.typeof(out).sharding.spec == result.sharding.spec else jax.reshard(out, result.sharding)
 
 
@@ -186,7 +186,7 @@ def _run_then_activate(
             "bias": "bias",
         }
         own = {name: inputs[source] for name, source in names.items() if source in inputs}
-        return _run(wide.with_operands(own), own, result, options)
+        return _run(wide.with_operands(wide.with_batch_axis(own)), own, result, options)
 
     value = jnp.asarray(activation(product("rhs"))).astype(wide.out_dtype)
     if problem.has("up"):

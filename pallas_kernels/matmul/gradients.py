@@ -35,8 +35,9 @@ class _Saved:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def multiply(problem: MatmulProblem, request: Request, inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """`problem.outputs`, differentiable in reverse mode to any order."""
-    return dict(launch(problem, inputs, implementation=request.implementation, config=request.config))
+    """`problem.outputs`, differentiable in reverse mode to any order. An input may lack its batch axis."""
+    batched = problem.with_batch_axis(inputs)
+    return dict(launch(problem, batched, implementation=request.implementation, config=request.config))
 
 
 def _forward(
@@ -53,33 +54,27 @@ def _forward(
 def _backward(
     problem: MatmulProblem, request: Request, saved: _Saved, cotangents: dict[str, Any]
 ) -> tuple[dict[str, jax.Array | None]]:
+    arrays, wanted = problem.with_batch_axis(saved.arrays), saved.wanted
     given = {name: x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-    d_out = given["out"] if "out" in given else jnp.zeros_like(saved.arrays["product"], problem.out_dtype)
-    d_products, gradients = _through_activation(problem, saved.arrays, d_out)
+    d_out = given["out"] if "out" in given else jnp.zeros_like(arrays["product"], problem.out_dtype)
+    d_products, gradients = _through_activation(problem, arrays, d_out)
     for i, name in enumerate(("product", "up_product")):
         if name in given:
             d_products[i] += given[name].astype(d_products[i].dtype)
-    if problem.activation is not None and "bias" in saved.wanted:
+    if problem.activation is not None and "bias" in wanted:
         # Otherwise XLA writes it to memory in float32, for the sum that gives the bias's gradient.
         d_products[0] = lax.optimization_barrier(d_products[0].astype(_summed_dtype(problem)))
     gradients |= {"bias": d_products[0], "residual": d_out}
     d_products = [x.astype(_gradient_dtype(problem)) for x in d_products]
 
-    wanted = saved.wanted
     for name, d_product in zip(problem.rhs_names, d_products, strict=True):
         if "lhs" in wanted:
             so_far = gradients.get("lhs")
-            gradients["lhs"] = _factor_gradient(
-                problem, request, "lhs", name, saved.arrays, d_product, so_far
-            )
+            gradients["lhs"] = _factor_gradient(problem, request, "lhs", name, arrays, d_product, so_far)
         if name in wanted:
-            gradients[name] = _factor_gradient(problem, request, name, "lhs", saved.arrays, d_product, None)
-    return (
-        {
-            name: _like(gradients[name], saved.arrays[name]) if name in wanted else None
-            for name in problem.inputs
-        },
-    )
+            gradients[name] = _factor_gradient(problem, request, name, "lhs", arrays, d_product, None)
+    found = {name: _like(gradients[name], arrays[name]).reshape(saved.arrays[name].shape) for name in wanted}
+    return ({name: found.get(name) for name in problem.inputs},)
 
 
 multiply.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -63,6 +63,13 @@ class MatmulProblem(Problem):
             return self.lhs_axes if name.startswith("lhs") else self.rhs_axes
         return self.out_axes
 
+    def with_batch_axis(self, arrays: Arrays) -> dict[str, jax.Array]:
+        """Adds it where it is missing. Shardings propagate through a reshape, and through its gradient."""
+        return {
+            name: x if x.ndim == len(self.labels(name)) else x.reshape(1, *x.shape)
+            for name, x in arrays.items()
+        }
+
     def block(self, factor: str) -> tuple[int, ...] | None:
         return self.lhs_block if factor == "lhs" else self.rhs_block
 

@@ -302,6 +302,15 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
+def test_the_gradient_of_a_scan_keeps_no_copy_of_the_weights():
+    def loss(x, weights):
+        return lax.scan(lambda x, w: (pk.gated_matmul(x, w, w), None), x, weights)[0].sum()
+
+    x, weights = normal((2, 256), np.float32), normal((8, 256, 256), np.float32)
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(x, weights).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < weights.nbytes * 0.75
+
+
 def _problems():
     def loss(x, w, experts, sizes):
         x = pk.gated_matmul(pk.matmul(x, w, bias=w[0], residual=x), w, w)
