@@ -11,16 +11,17 @@ from pallas_kernels.matmul.hopper.output import deferrable_stores
 from pallas_kernels.matmul.hopper.plan import Plan
 from pallas_kernels.matmul.hopper.schedule import schedule_of
 
-_CYCLE = 0.63e-9
+_CYCLE = 0.625e-9
 """With every tensor core busy, at the power limit."""
-_FASTEST_CYCLE = 0.51e-9
-_IDLE_GAIN = 0.45
+_FASTEST_CYCLE = 0.52e-9
+_IDLE_GAIN = 0.22
 """Idle tensor cores leave power to the others: the cycle goes as this power of the busy fraction."""
 _MULTIPLY_ADDS = 2048
 """Of 16-bit numbers, by one core in a cycle."""
-_INTAKE = 64
+_INTAKE = 73
 """Bytes that a core can load in a cycle."""
-_LAUNCH = 2e-6
+_LAUNCH = 1.1e-6
+_EXTRA_PASS = 2.3e-6
 _CLUSTER_START = 0.5e-6
 _ATTAINED_BANDWIDTH = 0.9
 
@@ -31,14 +32,16 @@ def seconds(plan: Plan, chip: Chip) -> float:
     main_loop = _steps(plan) * _step_cycles(plan)
     exposed, hidden = _epilogue_cycles(plan)
     if config.ping_pong:
-        cycles = rounds * max(main_loop, (main_loop + hidden) / 2) + hidden + 100
+        cycles = rounds * (max(main_loop, (main_loop + hidden) / 2) + 0.06 * hidden) + hidden + 100
     else:
-        cycles = rounds * (main_loop + exposed) + hidden * (2 if config.defers_stores else 1)
+        cycles = rounds * (main_loop + 0.75 * exposed) + hidden * (2 if config.defers_stores else 1)
 
     busy = tiles * plan.cluster * _steps(plan) * _tensor_cycles(plan) / (chip.cores * cycles)
     computing = cycles * max(_CYCLE * busy**_IDLE_GAIN, _FASTEST_CYCLE) * _power_for_loads(plan)
-    moving = _kernel_bytes(plan) / (_ATTAINED_BANDWIDTH * chip.bandwidth)
-    overlapped = max(computing, moving) + 0.05 * min(computing, moving)
+    # Memory is faster in long runs, and a narrow tile reads [k, n] weights in short ones.
+    short_runs = 1 if plan.rhs_transposed or config.unpacks else 0.97 + 4 / _width(plan)
+    moving = short_runs * _kernel_bytes(plan) / (_ATTAINED_BANDWIDTH * chip.bandwidth)
+    overlapped = max(computing, moving) + 0.07 * min(computing, moving)
     return _LAUNCH + _CLUSTER_START * (plan.cluster > 1) + overlapped + _other_passes(plan, chip)
 
 
@@ -79,11 +82,9 @@ def _step_cycles(plan: Plan) -> float:
     reading = config.block_m / 64 * (64 + width)
     if plan.promotes:
         tensor *= 1.12 if plan.bands > 1 else 1.2 if config.consumers > 2 else 1.45
-    return (
-        max(tensor, loading, reading, 160)
-        * (1.04 if config.stages < 4 else 1)
-        * (1.3 if config.stages < 3 else 1)
-    )
+    shallow = {2: 1.35, 3: 1.02}.get(config.stages, 1)
+    thin_halves = 1.35 if config.cluster_n > 1 and config.block_m == 64 else 1  # of a multicast
+    return max(tensor, loading, reading, 160) * shallow * thin_halves
 
 
 def _epilogue_cycles(plan: Plan) -> tuple[float, float]:
@@ -108,19 +109,10 @@ def _power_for_loads(plan: Plan) -> float:
     config = plan.config
     if config.unpacks:
         return 1
-    per_product = 128 / config.block_m + 128 / _width(plan)
-    shared = (128 / config.block_m / 2 if config.cluster_m > 1 else 0) + (
-        64 / _width(plan) if config.cluster_n > 1 else 0
-    )
-    straddles = config.block_n % 64 and not plan.rhs_transposed
-    from_cache = max(per_product - shared - 1.5, 0)
-    return (
-        1
-        + 0.1 * min(per_product - 1.5, 0.7)
-        + 0.04 * from_cache
-        + (0.08 if straddles else 0)
-        + 0.005 * plan.bands
-    )
+    of_lhs, of_rhs = 128 / _width(plan), 128 / config.block_m
+    from_cache = max(of_lhs / config.cluster_n + of_rhs / config.cluster_m - 1.5, 0)
+    straddles = bool(config.block_n % 64) and not plan.rhs_transposed
+    return 1 + 0.23 * (min(of_lhs, 1.5) - 0.5) + 0.078 * (of_rhs - 1) + 0.048 * from_cache + 0.11 * straddles
 
 
 def _bytes(array: jax.ShapeDtypeStruct, dtype: jax.typing.DTypeLike | None = None) -> float:
@@ -141,4 +133,4 @@ def _other_passes(plan: Plan, chip: Chip) -> float:
     passes = [_bytes(inputs[name]) + _bytes(inputs[name], plan.dtype_of(name)) for name in copied]
     if not plan.finishes:
         passes.append(sum(map(_bytes, plan.outputs.values())) / 2)  # Much of it is still in L2.
-    return sum(0.75 * _LAUNCH + size / (_ATTAINED_BANDWIDTH * chip.bandwidth) for size in passes)
+    return sum(_EXTRA_PASS + 1.3 * size / (_ATTAINED_BANDWIDTH * chip.bandwidth) for size in passes)
