@@ -42,14 +42,18 @@ def autotunes(kernel: Kernel, chip: Chip) -> bool:
     return kernel.implementation == "xla" and chip.platform in ("cuda", "rocm")
 
 
+def blocks_xla(kernel: Kernel) -> bool:
+    """Mosaic holds LLVM's options while it compiles. Other Mosaic kernels can join it, but XLA must wait."""
+    return kernel.implementation == "hopper"
+
+
 def can_be_shared(kernel: Kernel, chip: Chip) -> bool:
     """Without a GPU to look at, Mosaic lowers for sm_90."""
     return kernel.implementation == "hopper" and chip.architecture == "sm_90"
 
 
-def compile_candidate(kernel: Kernel, problem: Problem, config: Any, chip: Chip) -> jax.stages.Compiled:
-    options = None if kernel.is_library or chip.platform == "tpu" else NO_AUTOTUNING
-    return lower_candidate(kernel, problem, config, chip).compile(options)
+def compile_candidate(kernel: Kernel, lowered: jax.stages.Lowered, chip: Chip) -> jax.stages.Compiled:
+    return lowered.compile(None if kernel.is_library or chip.platform == "tpu" else NO_AUTOTUNING)
 
 
 def lower_candidate(

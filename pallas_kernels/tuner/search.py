@@ -7,23 +7,30 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.dispatch.interface import Arrays, Kernel, Problem, Standing
-from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
 from pallas_kernels.tuner import timing
-from pallas_kernels.tuner.compiling import autotunes, can_be_shared, compile_candidate, start_helpers
+from pallas_kernels.tuner.compiling import (
+    autotunes,
+    blocks_xla,
+    can_be_shared,
+    compile_candidate,
+    lower_candidate,
+    start_helpers,
+)
 from pallas_kernels.tuner.lookup import Question, kernel_name, knobs
 from pallas_kernels.tuner.mode import tuning_mode
 from pallas_kernels.tuner.outcome import Outcome, Trial, in_order_of_merit
 from pallas_kernels.tuner.pool import Link, first_line, usable_cores
 
 type Breadth = Literal["quick", "grid", "exhaustive"]
+type Step = Callable[[], None]
 
 BREADTHS: dict[str, int] = {"quick": 4, "grid": 48, "exhaustive": sys.maxsize}
 """How many of a kernel's configs are tried, in the order of its cost model."""
@@ -38,6 +45,7 @@ class Candidate:
     kernel: Kernel
     config: Any
     is_default: bool
+    lowered: jax.stages.Lowered | None = None
     compiled: Callable[[Arrays], Arrays] | None = None
     watch: timing.Stopwatch | None = None
     rejection: str | None = None
@@ -66,7 +74,8 @@ def candidates(question: Question, breadth: Breadth) -> list[Candidate]:
         elif breadth == "exhaustive":
             count = BREADTHS["quick"]  # A rival's grid is searched where it is named.
         else:
-            count = int(breadth == "grid" or standings[kernel] != Standing.PORTABLE)
+            is_close = standings[kernel] != Standing.PORTABLE and standings[default] != Standing.SPECIALIST
+            count = int(breadth == "grid" or kernel.is_library or is_close)
         configs = question.configs(kernel)[:count] if count else []
         found += [Candidate(kernel, config, index == 0) for index, config in enumerate(configs)]
     return found
@@ -82,7 +91,6 @@ class Search:
         banned: candidates not to try, by index, with the reason: they ended an earlier attempt.
         entrants: the only candidates to try, by index, where others try the rest.
         deadline: by `time.monotonic`. After it, only the default and the library are still compiled.
-        compiler: makes a candidate's executable.
     """
 
     def __init__(
@@ -93,11 +101,9 @@ class Search:
         banned: Mapping[int, str] | None = None,
         entrants: Collection[int] | None = None,
         deadline: float = math.inf,
-        compiler: Callable[[Kernel, Problem, Any, Chip], Any] = compile_candidate,
     ) -> None:
         self.question, self._breadth, self._link, self._deadline = question, breadth, link or Link(), deadline
         self._candidates = candidates(question, breadth)
-        self._compiler = compiler
         self._is_cut_short = False
         self._started = time.monotonic()
         self._entrants = range(len(self._candidates)) if entrants is None else sorted(entrants)
@@ -112,11 +118,17 @@ class Search:
     def lowerings_to_share(self) -> int:
         return sum(can_be_shared(entry.kernel, self.question.chip) for entry in self._candidates)
 
-    def compile_steps(self) -> list[Callable[[], None]]:
-        """Independent of each other, and free to run in any thread."""
-        indices = [index for index, entry in enumerate(self._candidates) if not self._needs_turn(entry)]
-        steps: list[tuple[Any, ...]] = [(self._warm_checker,), *((self._compile, index) for index in indices)]
-        return [functools.partial(self._in_context, *step) for step in steps]
+    def compile_stages(self) -> tuple[list[Step], list[Step]]:
+        """The steps of a stage are independent, and free to run in any thread. Mosaic has the second."""
+        indices = [index for index in self._entrants if not self._needs_turn(self._candidates[index])]
+        late = [index for index in indices if blocks_xla(self._candidates[index].kernel)]
+
+        def steps(step: Callable[..., None], indices: Iterable[int]) -> list[Step]:
+            return [functools.partial(self._in_context, step, index) for index in indices]
+
+        first = steps(self._compile, (index for index in indices if index not in late))
+        first += [functools.partial(self._in_context, self._warm_checker), *steps(self._lower, late)]
+        return first, steps(self._compile, late)
 
     def race(self) -> Outcome:
         if late := [index for index in self._entrants if self._needs_turn(self._candidates[index])]:
@@ -147,21 +159,42 @@ class Search:
         self._link.note(("compiling", None))
         with contextlib.suppress(Exception):  # The race meets the same fault, and reports it.
             blank = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in problem.outputs.items()}
-            # A candidate's results are committed to their device, which is part of `jit`'s cache key.
-            problem.error(problem.sample(jax.random.key(0)), jax.device_put(blank, self.question.device))
+            self._error(problem.sample(jax.random.key(0)), blank)
+
+    def _lower(self, index: int) -> None:
+        candidate, problem, chip = self._candidates[index], self.question.problem, self.question.chip
+        if self._is_still_in(index) and not candidate.lowered:
+            with self._compiling(index):
+                candidate.lowered = lower_candidate(candidate.kernel, problem, candidate.config, chip)
 
     def _compile(self, index: int) -> None:
-        candidate, problem, chip = self._candidates[index], self.question.problem, self.question.chip
-        if candidate.rejection:
-            return
-        if time.monotonic() > self._deadline and index > 0 and not candidate.kernel.is_library:
+        candidate = self._candidates[index]
+        self._lower(index)
+        if self._is_still_in(index) and candidate.lowered:
+            with self._compiling(index):
+                candidate.compiled = compile_candidate(
+                    candidate.kernel, candidate.lowered, self.question.chip
+                )
+        candidate.lowered = None
+
+    def _is_still_in(self, index: int) -> bool:
+        candidate = self._candidates[index]
+        is_optional = index > 0 and not candidate.kernel.is_library
+        if not candidate.rejection and is_optional and time.monotonic() > self._deadline:
             candidate.rejection, self._is_cut_short = "not tried: the time budget ran out", True
-            return
+        return not candidate.rejection
+
+    @contextlib.contextmanager
+    def _compiling(self, index: int) -> Iterator[None]:
         self._link.note(("compiling", index))
         try:
-            candidate.compiled = self._compiler(candidate.kernel, problem, candidate.config, chip)
+            yield
         except Exception as error:
-            candidate.rejection = f"did not compile: {first_line(error)}"
+            self._candidates[index].rejection = f"did not compile: {first_line(error)}"
+
+    def _error(self, inputs: Arrays, outputs: Arrays) -> float:
+        """Whether an array is committed to its device is part of `jit`'s key, and differs by candidate."""
+        return self.question.problem.error(inputs, jax.device_put(outputs, self.question.device))
 
     def _race(self) -> Outcome:
         problem, chip = self.question.problem, self.question.chip
@@ -186,7 +219,7 @@ class Search:
         self._link.note(("running", index))
         try:
             outputs = jax.block_until_ready(candidate.compiled(copies[0]))
-            error = self.question.problem.error(copies[0], outputs)
+            error = self._error(copies[0], outputs)
         except Exception as failure:
             jax.device_put(np.zeros(1), self.question.device).block_until_ready()  # Raises if it is lost.
             candidate.rejection = f"failed to run: {first_line(failure)}"
@@ -238,8 +271,9 @@ def compile_together(searches: Sequence[Search], link: Link, threads: int | None
         concurrent.futures.ThreadPoolExecutor(threads or THREADS_PER_CORE * usable_cores()) as executor,
     ):
         try:
-            for future in [executor.submit(step) for search in searches for step in search.compile_steps()]:
-                future.result()
+            for stage in zip(*(search.compile_stages() for search in searches), strict=True):
+                for future in [executor.submit(step) for steps in stage for step in steps]:
+                    future.result()
         finally:
             executor.shutdown(cancel_futures=True)
 
