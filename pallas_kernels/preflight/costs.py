@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Self
 
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ UNALIGNED_SPEED = {1: 0.33, 2: 0.33, 3: 0.18}
 """Of the library, by how many of the two factors and the result have unaligned rows."""
 TILES = {(128, 256): 1.0, (256, 128): 1.0, (128, 128): 0.92, (64, 128): 0.7, (64, 64): 0.5}
 """The tiles that a GPU library picks from, with their speeds. Smaller ones load more for each product."""
+FITTED_TILES = TILES | {(rows, 128): 0.95 for rows in range(144, 256, 16)}
+"""With those that it keeps for a product whose last wave would be nearly empty."""
 TPU_LANES = 128
 """A TPU pads n and k to multiples of this."""
 TPU_TILES = {(8, TPU_LANES): 1.0}
@@ -116,11 +119,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def waves(product: Product, chip: Chip) -> Waves:
+def waves(product: Product, chip: Chip, choices: Mapping[tuple[int, int], float] = TILES) -> Waves:
     """With the tile that finishes soonest."""
     options = []
     depth = round_up(product.k, TPU_LANES) if chip.platform == "tpu" else product.k
-    for (rows, columns), speed in (TPU_TILES if chip.platform == "tpu" else TILES).items():
+    for (rows, columns), speed in (TPU_TILES if chip.platform == "tpu" else choices).items():
         tiles = product.batch * math.ceil(product.m / rows) * math.ceil(product.n / columns)
         one = 2 * rows * columns * depth * chip.cores / (flops_per_microsecond(product, chip) * speed)
         # With too few tiles to go round, a library splits k among the idle cores.

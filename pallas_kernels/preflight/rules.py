@@ -156,14 +156,14 @@ def _last_wave(product: Product, chip: Chip) -> Iterator[Finding]:
     whole_waves = (waves.count - 1) * chip.cores
     row_tiles = whole_waves // (product.batch * math.ceil(product.n / waves.tile[1]))
     fitting = f", as m={row_tiles * waves.tile[0]} does" if row_tiles else ""
-    idle = 1 - waves.tiles / (waves.count * chip.cores)
-    busy = max(waves.microseconds * (1 - idle), costs.moving_microseconds(sum(product.operand_bytes), chip))
+    computing = product.flops / costs.flops_per_microsecond(product, chip)
+    busy = max(computing, costs.moving_microseconds(sum(product.operand_bytes), chip))
     yield Finding(
         kind="last_wave",
         message=f"{product} takes {waves.count} waves of {waves.tile[0]}x{waves.tile[1]} tiles, and the last "
         f"fills only {waves.in_last} of {chip.cores} cores.",
         fix=f"Choose sizes that fill whole waves{fitting}.",
-        wasted_microseconds=waves.microseconds - busy,
+        wasted_microseconds=costs.waves(product, chip, costs.FITTED_TILES).microseconds - busy,
     )
 
 
@@ -172,13 +172,17 @@ def of_shared_input(products: Sequence[Product], chip: Chip) -> Finding:
     first, widths = products[0], [product.n for product in products]
     joined = dataclasses.replace(first, n=sum(widths))
     apart = sum(costs.microseconds(product, chip) for product in products)
+    # XLA may join them itself, and then copies each part out of the result.
+    parting = len(products) * costs.LAUNCH_MICROSECONDS + costs.moving_microseconds(
+        2 * joined.operand_bytes[2], chip
+    )
     return Finding(
         kind="shared_input",
         message=f"{len(products)} products read the same [{first.m}, {first.k}] input, "
         f"with widths {', '.join(map(str, widths))}.",
         fix=f"Store their weights as one [{first.k}, {joined.n}] matrix and split the result, "
         "or use pk.gated_matmul for a gated MLP.",
-        wasted_microseconds=max(apart - costs.microseconds(joined, chip), costs.LAUNCH_MICROSECONDS),
+        wasted_microseconds=max(apart - costs.microseconds(joined, chip), parting),
     )
 
 

@@ -29,7 +29,7 @@ def kinds(findings):
         ((8192, 4099, 4099, "BF16"), ["unaligned"], "Pad 4099 to 4160 (at least 4104, or trim it to 4096)."),
         ((8192, 4096, 4096, jnp.float32), ["precision"], "bfloat16"),
         ((1, 14336, 4096, "bfloat16"), ["few_rows"], "Batch about 256 rows"),
-        ((128 * 133, 256, 8192, "bfloat16"), ["last_wave"], "as m=16896 does"),
+        ((128 * 67, 512, 8192, "bfloat16"), ["last_wave"], "as m=8448 does"),
     ],
 )
 def test_a_products_faults(arguments, expected, advice):
@@ -40,7 +40,7 @@ def test_a_products_faults(arguments, expected, advice):
 
 def test_following_the_advice_clears_the_finding():
     assert not pk.preflight_gemm(8192, 4160, 4160, "bfloat16", chip="H100")
-    assert not pk.preflight_gemm(16896, 256, 8192, "bfloat16", chip="H100")
+    assert not pk.preflight_gemm(8448, 512, 8192, "bfloat16", chip="H100")
 
 
 def test_costs_depend_on_the_precision_and_the_card():
