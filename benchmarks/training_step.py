@@ -10,7 +10,6 @@ import functools
 import heapq
 import importlib.util
 import itertools
-import json
 import math
 import re
 import statistics
@@ -29,12 +28,12 @@ from rich.console import Console
 from rich.table import Table
 
 import pallas_kernels as pk
+from benchmarks import figures
 from benchmarks.step_models import Architecture, Kernels, Model, Ours, Stock
 from pallas_kernels.bench import peers
 from pallas_kernels.bench.results import circumstances
 from pallas_kernels.hardware.chip import describe
 from pallas_kernels.tuner import timing
-from pallas_kernels.tuner.store import write_atomically
 
 LLAMA_3_8B = Architecture(
     width=4096, heads=32, kv_heads=8, dim=128, hidden=14336, vocabulary_per_layer=128256 // 32
@@ -222,12 +221,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    kind = jax.devices()[0].device_kind
-    saved = {"device_kind": kind, "cases": {}}
-    if options.output and options.output.exists():
-        saved = json.loads(options.output.read_text())
-    if saved["device_kind"] != kind:
-        parser.error(f"{options.output} holds figures for {saved['device_kind']}, not {kind}.")
+    saved = figures.read(options.output)
 
     # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
     with ThreadPoolExecutor() as compilers:
@@ -242,8 +236,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except jax.errors.JaxRuntimeError as error:  # Such as too little memory. The other cases still count.
             print(f"{name} failed: {error}", file=sys.stderr)
         if options.output:
-            saved["cases"] |= rows
-            write_atomically(options.output, json.dumps(saved, indent=1) + "\n")
+            saved["cases"] = saved.get("cases", {}) | rows
+            figures.write(options.output, saved)
     Console().print(table(rows))
     return 0 if len(rows) == len(races) and all(row["agrees"] for row in rows.values()) else 1
 

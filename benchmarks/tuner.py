@@ -10,7 +10,6 @@ preflight  each kind of finding's estimated saving against the measured one
 import argparse
 import dataclasses
 import functools
-import json
 import os
 import re
 import statistics
@@ -25,12 +24,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
+from benchmarks import figures
 from pallas_kernels.bench.results import circumstances
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import Chip, describe
 from pallas_kernels.tuner import lookup, online, pool, store, timing
-from pallas_kernels.tuner.compiling import compile_candidate
+from pallas_kernels.tuner.compiling import compile_candidate, lower_candidate
 from pallas_kernels.tuner.lookup import Question
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.outcome import Outcome
@@ -45,14 +45,14 @@ QWEN = Path(__file__).parents[1] / "tuning" / "qwen3-30b-a3b.json"
 
 UNSEEN: list[Call] = [
     Attention(batch=3, queries=3000, keys=3000, heads=20, kv_heads=20, dim=128, causal=True, backward=True),
-    Matmul(m=6000, n=4304, k=1152, bias=True, activation="gelu"),
-    Matmul(m=3000, n=5120, k=5120),
-    Matmul(m=18000, n=1408, k=2048, groups=64),
-    Matmul(m=700, n=3072, k=8192),
+    Matmul(m=5200, n=5120, k=1280, bias=True, activation="gelu"),
+    Matmul(m=2300, n=6656, k=6656),
+    Matmul(m=12000, n=1024, k=2048, groups=64),
+    Matmul(m=900, n=2560, k=6912),
     Attention(batch=12, queries=1, keys=5000, heads=40, kv_heads=8, dim=128, uneven=True),
-    Matmul(m=24, n=12288, k=4096),
+    Matmul(m=40, n=11008, k=4096),
 ]
-"""Of models that have no workload in tuning/, so that no shipped result is near them."""
+"""Of models that have no workload in tuning/. The cost models were fitted to none of them."""
 
 
 def race(functions: Sequence[Any], arguments: Sequence[Any], chip: Chip) -> list[float]:
@@ -71,16 +71,16 @@ def _title(question: Question) -> str:
 
 
 def compare_searches(call: Call, grid: Outcome, link: pool.Link) -> dict[str, Any]:
-    """The online search and the last race share their executables, but no timing."""
     question = next(each for each in questions_of(call, None) if _title(each) == grid.title)
-    problem, chip, compiler = question.problem, question.chip, functools.cache(compile_candidate)
-    quick = Search(question, "quick", link, compiler=compiler).run(threads=1)
+    problem, chip = question.problem, question.chip
+    quick = Search(question, "quick", link).run()
     picks = {"model": (question.kernels[0], question.kernels[0].configs(problem, chip)[0])}
     for name, outcome in (("online", quick), ("grid", grid)):
         found = lookup.stored(question, [outcome.result()], reach="exact")
         assert found
         picks[name] = found.kernel, found.config
-    programs = {pick: compiler(pick[0], problem, pick[1], chip) for pick in picks.values()}
+    lowered = {pick: lower_candidate(pick[0], problem, pick[1], chip) for pick in set(picks.values())}
+    programs = {pick: compile_candidate(pick[0], each, chip) for pick, each in lowered.items()}
     with link.turn():
         inputs = problem.sample(jax.random.key(1))
         times = dict(
@@ -194,12 +194,12 @@ ADVICE = [
         "highest", "precision", _product(4096, 3072, 2048, "float32", "highest"), _product(4096, 3072, 2048)
     ),
     Advice("one row", "few_rows", _product(1, 12288, 4096), _product(256, 12288, 4096), 1 / 256),
-    Advice("133 row tiles", "last_wave", _product(17024, 256, 8192), _product(16896, 256, 8192), 133 / 132),
+    Advice("67 row tiles", "last_wave", _product(8576, 512, 8192), _product(8448, 512, 8192), 67 / 66),
     Advice(
-        "three projections of 512 rows",
+        "three projections of 2048 rows",
         "shared_input",
-        (_apart, _array(512, 4096), _array(4096, 4096), _array(4096, 1024), _array(4096, 1024)),
-        _product(512, 6144, 4096),
+        (_apart, _array(2048, 3072), _array(3072, 3072), _array(3072, 1024), _array(3072, 1024)),
+        _product(2048, 5120, 3072),
     ),
     Advice("2048 tokens", "score_matrix", (jax.nn.dot_product_attention, *_QKV), (pk.flash_attention, *_QKV)),
 ]
@@ -213,13 +213,13 @@ def check_advice(advice: Advice, link: pool.Link) -> dict[str, Any]:
     with link.turn():
         before, after = race(compiled, jax.device_put(arrays), describe(jax.local_devices()[0]))
     estimated = sum(x.wasted_microseconds for x in pk.preflight(*advice.before) if x.kind == advice.kind)
-    figures = {
+    times = {
         "estimated": estimated,
         "measured": before - after * advice.work,
         "before": before,
         "after": after,
     }
-    return {"case": advice.case, "kind": advice.kind, **{name: round(x, 1) for name, x in figures.items()}}
+    return {"case": advice.case, "kind": advice.kind, **{name: round(x, 1) for name, x in times.items()}}
 
 
 def run_job(job: tuple[Any, ...], link: pool.Link) -> Any:
@@ -274,19 +274,15 @@ def main() -> None:
     )
     options = parser.parse_args()
     device, parts = jax.local_devices()[0], options.parts or PARTS
-    figures = json.loads(options.output.read_text()) if options.output.exists() else {}
-    if figures.setdefault("device_kind", device.device_kind) != device.device_kind:
-        parser.error(
-            f"{options.output} holds figures for {figures['device_kind']}, not {device.device_kind}."
-        )
+    saved = figures.read(options.output)
     fresh = {part: circumstances(None) | {"rows": []} for part in parts}
     with tempfile.TemporaryDirectory() as scratch:
         for part, row in measure(
             parts, options.breadth, str(options.keep or scratch), pool.default_workers(device)
         ):
             fresh[part]["rows"].append(row)
-            figures[part] = fresh[part]
-            store.write_atomically(options.output, json.dumps(figures, indent=1) + "\n")
+            saved[part] = fresh[part]
+            figures.write(options.output, saved)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,15 @@ class Case:
         return PASSES[self.call.backward]
 
 
+def _trained(case: Case) -> Case:
+    """cuDNN refuses odd lengths in training, unless they are padded by hand."""
+    is_odd = isinstance(case.call, Attention) and case.call.queries % 8 and case.baseline == CUDNN
+    call = dataclasses.replace(case.call, backward=True)
+    return dataclasses.replace(case, call=call, baseline=_PADDED if is_odd else case.baseline)
+
+
 def _both_passes(*cases: Case) -> list[Case]:
-    trained = [
-        dataclasses.replace(case, call=dataclasses.replace(case.call, backward=True)) for case in cases
-    ]
-    return [case for pair in zip(cases, trained, strict=True) for case in pair]
+    return [each for case in cases for each in (case, _trained(case))]
 
 
 def _attention(batch: int, tokens: int, heads: int, kv_heads: int, dim: int, **options: Any) -> Attention:
@@ -84,7 +88,7 @@ _ATTENTION = [
             CUDNN,
         ),
         Case("variants", "softcap-8k", _attention(2, 8192, 32, 16, 128, soft_cap=50.0), TOKAMAX),
-        Case("variants", "vit-577", _attention(64, 577, 16, 16, 64, causal=False), _PADDED, TOKAMAX),
+        Case("variants", "vit-577", _attention(64, 577, 16, 16, 64, causal=False), CUDNN, TOKAMAX),
         Case("variants", "bias-2k", _attention(8, 2048, 16, 16, 64, causal=False, bias=True), TOKAMAX, CUDNN),
         Case("variants", "alibi-4k", _attention(4, 4096, 16, 16, 128, alibi=True), _OWN),
     ),
@@ -168,7 +172,8 @@ def _drawn_from_models() -> list[Case]:
             seen = window if window and window < tokens else None
             call = _attention(batch, tokens, heads, kv_heads, dim, window=seen, causal=model != "siglip")
             name = f"{model}-attention-{batch}x{tokens}"
-            cases.append(Case("models", name, dataclasses.replace(call, backward=backward), _PADDED))
+            case = Case("models", name, call, CUDNN)
+            cases.append(_trained(case) if backward else case)
         sides = {"qkv": ((heads + 2 * kv_heads) * dim, width), "out": (width, heads * dim)}
         sides |= {"up": (mlp, width), "down": (width, mlp)}
         for layer in draw.sample(sorted(sides), 2):

@@ -113,8 +113,6 @@ def _rows(runner: pool.Pool[race.Job]) -> Iterator[Row]:
 
 def _peers(case: cases.Case, text: str, platform: str) -> tuple[str, ...]:
     baseline = [name for name in case.baseline if PEERS[name].is_available(platform)]
-    if not case.call.backward:  # cuDNN refuses odd lengths only in training.
-        baseline = [name for name in baseline if name != "cudnn-padded"]
     # Plain XLA stands in where the usual library is missing.
     sets = {"baseline": baseline or (["xla"] if platform != "cuda" else []), "none": []}
     sets["all"] = [*sets["baseline"], *(name for name in case.others if PEERS[name].is_available(platform))]

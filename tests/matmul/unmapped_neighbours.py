@@ -1,5 +1,7 @@
 """Multiplies arrays that have no memory mapped around them. It needs XLA_PYTHON_CLIENT_ALLOCATOR=platform."""
 
+import time
+
 import jax
 import numpy as np
 
@@ -10,8 +12,12 @@ GAP = np.zeros(64 << 20, np.uint8)
 
 
 def isolated(*arrays):
-    placed = [jax.block_until_ready(jax.device_put(x)) for array in arrays for x in (GAP, array)]
-    return placed[1::2]  # The gaps are freed.
+    spaced = [GAP, *(x for array in arrays for x in (array, GAP))]
+    placed = [jax.block_until_ready(jax.device_put(x)) for x in spaced]
+    for gap in placed[::2]:
+        gap.delete()
+    time.sleep(1)  # Another thread unmaps them.
+    return placed[1::2]
 
 
 def main():

@@ -17,6 +17,7 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import tiles
+from pallas_kernels.hardware.hopper.boxes import pad_to
 from pallas_kernels.hardware.hopper.launch import launch
 
 
@@ -83,7 +84,7 @@ def _run(
     arrays = sequences.prepare(inputs, loaded, cleaned=tuple(loaded))
     arrays |= sides.prepare(problem, inputs, sweep.blocking) | order.tables(plan)
     for name, row in rows.items():
-        arrays[name] = sequences.pad_to(row, -1, sweep.blocking.queries, jnp.inf if name == "log2_sum" else 0)
+        arrays[name] = pad_to(row, -1, sweep.blocking.queries, jnp.inf if name == "log2_sum" else 0)
 
     sums = _sums(problem, sweep)
     heads = problem.heads // sweep.heads_per_tile

@@ -13,7 +13,7 @@ from pallas_kernels.attention.hopper.schedule import select
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import lanes, tiles
-from pallas_kernels.hardware.hopper.boxes import ALIGNMENT_BYTES
+from pallas_kernels.hardware.hopper.boxes import ALIGNMENT_BYTES, pad_to
 from pallas_kernels.hardware.hopper.launch import Index, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
@@ -22,11 +22,6 @@ SWIZZLE_ROWS = 8
 """A copy fills a multiple of this many rows of a tile, so a page must hold such a multiple."""
 
 _LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
-
-
-def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
-    widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=jnp.array(value, x.dtype))
 
 
 def align(x: jax.Array) -> jax.Array:

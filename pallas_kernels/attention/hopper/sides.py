@@ -15,11 +15,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.coverage import WORD, pack_bits
 from pallas_kernels.attention.hopper.schedule import select
-from pallas_kernels.attention.hopper.sequences import align, pad_to
+from pallas_kernels.attention.hopper.sequences import align
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import layouts, tiles
+from pallas_kernels.hardware.hopper.boxes import pad_to
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile

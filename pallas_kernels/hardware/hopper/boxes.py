@@ -32,6 +32,11 @@ ALIGNMENT_BYTES = 16
 _WINDOW_ROWS = 1 << 30
 
 
+def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
+    widths = [(0, -size % multiple * (i == axis % x.ndim), 0) for i, size in enumerate(x.shape)]
+    return lax.pad(x, jnp.array(value, x.dtype), widths) if x.shape[axis] % multiple else x
+
+
 @dataclasses.dataclass(frozen=True)
 class Box:
     """A matrix in shared memory, and the place in a [batch, rows, columns] array that it mirrors."""

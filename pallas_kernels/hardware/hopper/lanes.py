@@ -5,16 +5,11 @@ every warp gets the same answers without shared memory. It must not steer contro
 `total` or `pick` has made it uniform. In the interpreter it is a vector.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
 from pallas_kernels.hardware.hopper.launch import Index, Ref
 
 COUNT = 32
@@ -50,16 +45,9 @@ def pick(x: jax.Array, lane: Index) -> jax.Array:
     )
 
 
-def _run(ptx: str, *operands: Index) -> jax.Array:
-    @plgpu.inline_mgpu(
-        arg_types=(layouts.SCALAR,) * len(operands),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layouts.SCALAR),
+def _run(text: str, *operands: Index) -> jax.Array:
+    return ptx.call(
+        lambda _, *values: ptx.integer(ptx.emit(text, *values, results=[32])[0]),
+        indices=operands,
+        returns=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layouts.SCALAR),
     )
-    def run(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        words, constraints = [x.registers.item() for x in values], "=&r" + ",r" * len(values)
-        result = llvm.inline_asm(
-            ir.IntegerType.get_signless(32), words, ptx, constraints, has_side_effects=True
-        )
-        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
-
-    return run(*map(jnp.int32, operands))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch.interface import Arrays
-from pallas_kernels.hardware.hopper.boxes import ALIGNMENT_BYTES
+from pallas_kernels.hardware.hopper.boxes import ALIGNMENT_BYTES, pad_to
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES
 from pallas_kernels.matmul.hopper.plan import STORABLE, Plan
 from pallas_kernels.matmul.quantized import dequantize, repeat_along, spread
@@ -71,12 +71,7 @@ def _aligned(x: jax.Array) -> jax.Array:
         return x
     bits = jax.dtypes.itemsize_bits(x.dtype)
     is_long = x.shape[-1] * bits > 4 * 8 * CHUNK_BYTES
-    return _padded(x, -1, -x.shape[-1] % (8 * (CHUNK_BYTES if is_long else ALIGNMENT_BYTES) // bits))
-
-
-def _padded(x: jax.Array, axis: int, count: int) -> jax.Array:
-    widths = [(0, count * (i == axis % x.ndim), 0) for i in range(x.ndim)]
-    return lax.pad(x, jnp.zeros((), x.dtype), widths) if count else x
+    return pad_to(x, -1, 8 * (CHUNK_BYTES if is_long else ALIGNMENT_BYTES) // bits)
 
 
 def _scales(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
@@ -96,4 +91,4 @@ def _scale_for_each_step(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     repeats = block[problem.labels(name).index("k")] // plan.scale_depth
     wanted = plan.config.splits * plan.steps * plan.block_k // plan.scale_depth
     scale = repeat_along(scale, 1, repeats, min(wanted, scale.shape[1] * repeats))
-    return _aligned(_padded(scale, 1, wanted - scale.shape[1]))
+    return _aligned(pad_to(scale, 1, wanted))

@@ -13,13 +13,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import scores
 from pallas_kernels.attention.hopper.decode import packing
-from pallas_kernels.attention.hopper.decode.packing import NARROWEST, Pack, Softmax, divide
+from pallas_kernels.attention.hopper.decode.packing import NARROWEST, Pack, Softmax
 from pallas_kernels.attention.hopper.decode.shares import Segment
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import indexed, layouts
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, divide, launch
 
 MOST_AT_ONCE = 9
 

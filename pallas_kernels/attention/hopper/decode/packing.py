@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -19,7 +18,7 @@ from pallas_kernels.attention import scores
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.hardware.hopper import indexed, layouts
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
 
 NARROWEST = 8
 
@@ -56,12 +55,6 @@ def flat_specs(specs: Specs) -> Specs:
 
 def per_column(width: int, value: float) -> jax.Array:
     return plgpu.layout_cast(jnp.full(width, value, jnp.float32), layouts.PER_COLUMN)
-
-
-def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of what is never negative, which spares the corrections for the sign."""
-    quotient = lax.div(x, jnp.int32(divisor))
-    return quotient, x - quotient * divisor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,11 +16,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import visibility
 from pallas_kernels.attention.coverage import coverages
-from pallas_kernels.attention.hopper.decode.packing import divide
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import lanes
-from pallas_kernels.hardware.hopper.launch import Ref
+from pallas_kernels.hardware.hopper.launch import Ref, divide
 
 type _Triple = tuple[jax.Array, jax.Array, jax.Array]
 

@@ -26,7 +26,14 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, tiles
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.launch import (
+    WARPGROUP_ROWS,
+    Ref,
+    divide,
+    launch,
+    scratch_bytes,
+    specialise,
+)
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
 
@@ -76,7 +83,7 @@ def decode(problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: 
     packs = packing.count_packs(problem, config.pack)
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
-        number, pack = packing.divide(lax.axis_index("block"), packs)
+        number, pack = divide(lax.axis_index("block"), packs)
         shared = (
             problem,
             config,
