@@ -144,8 +144,8 @@ def test_bias_and_mask_broadcast(bias_varies, swapped):
     options = {
         "bias": normal(tuple(np.where(varies, full, 1))),
         "mask": normal(tuple(np.where(varies, 1, full))) > -1,
-        # A bias that all keys share has a gradient of zero. In TF32 plain attention's roundings then cancel
-        # exactly, and it is no yardstick.
+        # Without the log-sum-exp, a bias that all keys share would have a gradient of zero.
+        "return_residual": True,
         "precision": "highest",
     }
     Case(inputs(2, 70, 80, heads=4, kv_heads=2, dim=16, dtype=np.float32) | options).check("xla")

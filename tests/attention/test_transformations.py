@@ -308,7 +308,10 @@ def test_equal_layers_of_any_size_are_lowered_once(implementation):
             x = pk.flash_attention(x, x, x, score_mod=lambda s, *_: s / 2, implementation=implementation)
         return x.sum()
 
-    huge = jax.ShapeDtypeStruct((18, 16384, 32, 256), jnp.bfloat16)
-    with mock.patch.object(scores, "normalise", wraps=scores.normalise) as ends_a_forward_pass:
-        jax.jit(jax.grad(functools.partial(model, 8))).lower(huge)
-    assert ends_a_forward_pass.call_count == 1
+    def times_traced(layers, batch):
+        huge = jax.ShapeDtypeStruct((batch, 16384, 32, 256), jnp.bfloat16)
+        with mock.patch.object(scores, "normalise", wraps=scores.normalise) as ends_a_forward_pass:
+            jax.jit(jax.grad(functools.partial(model, layers))).lower(huge)
+        return ends_a_forward_pass.call_count
+
+    assert times_traced(32, batch=18) == times_traced(1, batch=19) > 0

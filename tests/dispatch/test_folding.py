@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.dispatch.recording import record
+from tests.support.comparing import with_gradients
 from tests.support.toy import reference, toy
 
 SHAPES = {
@@ -20,10 +21,6 @@ def operands(shapes, in_axes, size=3):
         s if axis is None else (*s[:axis], size, *s[axis:]) for s, axis in zip(shapes, in_axes, strict=True)
     ]
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
-
-
-def with_gradients(fn):
-    return lambda *args: (fn(*args), jax.grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))(*args))
 
 
 def assert_like_reference(transform, args):

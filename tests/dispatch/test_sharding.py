@@ -6,6 +6,7 @@ import pytest
 from jax import P
 
 from pallas_kernels.dispatch.recording import record
+from tests.support.comparing import with_gradients
 from tests.support.meshes import AXIS_TYPES, collectives, cpu_mesh, place
 from tests.support.toy import RUNS, reference, toy
 
@@ -16,10 +17,6 @@ HEADS = P("data", None, "model")
 def operands(*shapes):
     rng = np.random.default_rng(0)
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
-
-
-def with_gradients(fn):
-    return lambda *args: (fn(*args), jax.grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))(*args))
 
 
 def check(mesh, fn, want, args, specs):

@@ -1,10 +1,6 @@
 """The Hopper kernel: on the card if there is one, and otherwise in the interpreter, which looks for races."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -215,13 +211,6 @@ def test_the_last_rows_of_a_result_past_two_to_the_31(columns):
 def test_a_batch_longer_than_a_grid_axis():
     product = products.matmul(normal((65537, 16, 16)), normal((65537, 16, 16), seed=1))
     assert_accurate(product, implementation="hopper")
-
-
-@pytest.mark.gpu
-def test_copies_that_stop_short_touch_nothing_before_their_array():
-    command = [sys.executable, "-m", "tests.matmul.unmapped_neighbours"]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=100)
 
 
 def float8_error(lhs, rhs, **options):

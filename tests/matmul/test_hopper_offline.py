@@ -181,14 +181,12 @@ def default_for(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "share"),
-    [(1, 1024, 16384, 0.5), (100, 512, 65536, 0.5), (768, 768, 20000, 0.75), (1000, 1000, 1000, 0.75)],
+    ("m", "n", "k"), [(1, 1024, 16384), (100, 512, 65536), (768, 768, 20000), (1000, 1000, 1000)]
 )
-def test_the_cost_model_keeps_enough_of_the_chip_busy(m, n, k, share):
-    """Half of the cores can take all that the memory gives."""
+def test_the_cost_model_keeps_most_of_the_chip_busy(m, n, k):
     choice = default_for(pk.matmul, array(m, k), array(k, n))
     plan = Plan(flat_problem(choice.problem), choice.config)
-    assert schedule_of(plan).clusters(H100.cores) * plan.cluster >= H100.cores * share
+    assert schedule_of(plan).clusters(H100.cores) * plan.cluster >= H100.cores * 3 // 4
 
 
 @pytest.mark.parametrize(("rows", "unpacks"), [(1, True), (64, True), (8192, False)])

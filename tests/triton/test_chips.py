@@ -10,11 +10,12 @@ import sys
 import jax
 import pytest
 
+import pallas_kernels as pk
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.hardware import chip as chips
 from scripts import options_table
-from tests.support.offline import needs_cuda_compiler
+from tests.support.offline import compile_for_gpu, needs_cuda_compiler
 from tests.triton import compile_models
 from tests.triton.models import SAMPLE, problems
 
@@ -48,6 +49,16 @@ def test_the_library_keeps_what_it_does_well(chip, model, implementation):
     assert {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)} == {
         implementation
     }
+
+
+@pytest.mark.quick
+@needs_cuda_compiler
+def test_a_mask_of_one_block_compiles():
+    def step(x, mask):
+        return jax.grad(lambda x: pk.flash_attention(x, x, x, mask=mask).sum())(x)
+
+    arguments = jax.ShapeDtypeStruct((2, 6, 4, 16), "float32"), jax.ShapeDtypeStruct((2, 1, 6, 6), "bool")
+    assert "triton" in compile_for_gpu(step, *arguments).hlo
 
 
 def test_only_a_real_fall_warns(caplog):

@@ -75,6 +75,9 @@ class Route:
         """`tile` is the batch element, head and tile."""
         visits = Visits(*(triton.load_shared(refs["visits"], *tile, i) for i in range(len(Visits._fields))))
         order = functools.partial(triton.load_shared, refs["order"], *tile) if "order" in refs else None
+        if order and refs["order"].shape[-1] == 1:
+            # Triton's pipeliner crashes on a loop that carries the same load through every turn.
+            order, visits = None, visits._replace(partial_at_end=0, first=0, last=0)
         return cls(visits, order, 0, visits.total, plan.most_partial_blocks(problem, blocking) > 0)
 
     def part(self, index: jax.Array, count: int) -> Self:

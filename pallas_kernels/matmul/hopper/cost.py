@@ -38,9 +38,7 @@ def seconds(plan: Plan, chip: Chip) -> float:
 
     busy = tiles * plan.cluster * _steps(plan) * _tensor_cycles(plan) / (chip.cores * cycles)
     computing = cycles * max(_CYCLE * busy**_IDLE_GAIN, _FASTEST_CYCLE) * _power_for_loads(plan)
-    # Memory is faster in long runs, and a narrow tile reads [k, n] weights in short ones.
-    short_runs = 1 if plan.rhs_transposed or config.unpacks else 0.97 + 4 / _width(plan)
-    moving = short_runs * _kernel_bytes(plan) / (_ATTAINED_BANDWIDTH * chip.bandwidth)
+    moving = _kernel_bytes(plan) / (_ATTAINED_BANDWIDTH * chip.bandwidth)
     overlapped = max(computing, moving) + 0.07 * min(computing, moving)
     return _LAUNCH + _CLUSTER_START * (plan.cluster > 1) + overlapped + _other_passes(plan, chip)
 
