@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 PART_CHUNKS = {"forward": {"block_m": 128, "block_n": 96}}
 CASES = {
-    "part of a chunk": (functools.partial(pk.matmul, config=PART_CHUNKS), [(300, 520), (520, 2048)]),
+    "part of a chunk": (functools.partial(pk.matmul, config=PART_CHUNKS), [(304, 520), (520, 2048)]),
     "ragged": (
         with_gradients(lambda a, b: pk.ragged_dot(a, b, np.int32([3, 290]))),
         [(320, 520), (2, 520, 264)],
