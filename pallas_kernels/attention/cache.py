@@ -17,9 +17,9 @@ from jax import lax
 
 from pallas_kernels.attention import samples, spot_check, visibility
 from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.checks import Checks
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.dispatch.sharding import gathered
-from pallas_kernels.hardware.compilation import quick_jit
 from pallas_kernels.matmul import quantized
 
 CACHED = ("key", "value")
@@ -81,11 +81,8 @@ class CachedAttention(AttentionProblem):
                 operands[name] = jax.ShapeDtypeStruct((*shape, *spec.shape[2:]), spec.dtype)
         return dataclasses.replace(self.with_operands(operands), offset=like.offset)
 
-    def sample(self, key: jax.Array) -> Arrays:
-        return _sample(self, key)
-
-    def error(self, inputs: Arrays, outputs: Arrays) -> float:
-        return float(_error(self, dict(inputs), dict(outputs)))
+    def checks(self) -> Checks:
+        return Checks(_sample, _error)
 
 
 def page_size(problem: AttentionProblem) -> int:
@@ -151,7 +148,6 @@ def _take(x: jax.Array, outer: jax.Array, inner: jax.Array) -> jax.Array:
     return x.at[outer, inner].get(mode="clip", wrap_negative_indices=False)
 
 
-@quick_jit
 def _sample(problem: CachedAttention, key: jax.Array) -> Arrays:
     inputs = dict(samples.sample(problem, key))
     for name in ("key_scale", "value_scale"):
@@ -163,6 +159,5 @@ def _sample(problem: CachedAttention, key: jax.Array) -> Arrays:
     return inputs
 
 
-@quick_jit
 def _error(problem: CachedAttention, inputs: Arrays, outputs: Arrays) -> jax.Array:
     return spot_check.error(plain(problem), unpack(problem, inputs), outputs)

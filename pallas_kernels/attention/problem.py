@@ -33,8 +33,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention.mods import Mod
-from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
-from pallas_kernels.hardware.compilation import quick_jit
+from pallas_kernels.dispatch.checks import CheckedProblem, Checks
+from pallas_kernels.dispatch.interface import Specs
 
 MAIN_OPERANDS = ("query", "key", "value")
 STATISTICS = ("log_sum", "row_max")
@@ -43,7 +43,7 @@ _SAME_FOR_ALL_HEADS = ("query_lengths", "key_lengths", "query_offset", "query_se
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionProblem(Problem):
+class AttentionProblem(CheckedProblem):
     operation: ClassVar[str] = "attention"
 
     scale: float | None
@@ -210,15 +210,10 @@ class AttentionProblem(Problem):
             offset = _bucket(self.keys) - _bucket(self.queries)
         return dataclasses.replace(self.with_operands(operands), offset=offset)
 
-    def sample(self, key: jax.Array) -> Arrays:
-        from pallas_kernels.attention import samples  # It imports this module.
+    def checks(self) -> Checks:
+        from pallas_kernels.attention import samples, spot_check  # They import this module.
 
-        return quick_jit(samples.sample)(self, key)
-
-    def error(self, inputs: Arrays, outputs: Arrays) -> float:
-        from pallas_kernels.attention import spot_check  # It imports this module.
-
-        return float(quick_jit(spot_check.error)(self, dict(inputs), dict(outputs)))
+        return Checks(samples.sample, spot_check.error)
 
 
 def _bucket(count: int) -> int:

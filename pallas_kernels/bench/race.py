@@ -25,9 +25,6 @@ from pallas_kernels.workloads.calls import NOISE, Call, Inputs, standard_noise
 OURS = "ours"
 ROUNDS = 3
 REST_SECONDS = 0.02
-ATTEMPTS = 3
-DISTURBED_SPREAD = 10
-"""In units of the clock's resolution. Times this uneven mean that something else used the device."""
 COPY_BYTES = 1 << 29
 
 
@@ -217,11 +214,11 @@ def _check(contender: _Contender, inputs: Inputs, want: Inputs, tools: _Tools) -
 
 def run_until_steady(watches: Mapping[str, timing.Stopwatch], clock: timing.Clock, link: Link) -> None:
     """If any contender's times are disturbed, all are timed again."""
-    for _ in range(ATTEMPTS):
+    for _ in range(timing.ATTEMPTS):
         for watch in watches.values():
             watch.reset()
         _run_in_bursts(watches, clock, link)
-        if all(watch.spread <= DISTURBED_SPREAD * clock.resolution for watch in watches.values()):
+        if all(map(clock.is_steady, watches.values())):
             return
 
 

@@ -108,6 +108,9 @@ class Problem(abc.ABC):
         It needs little memory and time at any size, and no kernel.
         """
 
+    def compile_checks(self, device: jax.Device) -> None:  # noqa: B027
+        """May make `sample`, and `error` of results on `device`, quick to start. It runs nothing there."""
+
 
 class Standing(enum.IntEnum):
     """A kernel's claim to be the default. The lowest one that takes a problem gets it."""

@@ -24,7 +24,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
+from pallas_kernels.dispatch.checks import CheckedProblem, Checks
+from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.matmul.activation import Activation
 
 type Role = Literal["batch", "group", "m", "n", "k"]
@@ -34,7 +35,7 @@ FACTORS = ("lhs", "rhs", "up")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MatmulProblem(Problem):
+class MatmulProblem(CheckedProblem):
     operation: ClassVar[str] = "matmul"
     passes: ClassVar[tuple[str, ...]] = ("forward", "lhs_gradient", "rhs_gradient")
 
@@ -304,15 +305,10 @@ class MatmulProblem(Problem):
                 )
         return dataclasses.replace(self.with_operands(operands), **blocks)  # type: ignore[arg-type]
 
-    def sample(self, key: jax.Array) -> Arrays:
-        from pallas_kernels.matmul.reference import sample
+    def checks(self) -> Checks:
+        from pallas_kernels.matmul import reference  # It imports this module.
 
-        return sample(self, key)
-
-    def error(self, inputs: Arrays, outputs: Arrays) -> float:
-        from pallas_kernels.matmul.reference import error
-
-        return error(self, inputs, outputs)
+        return Checks(reference.sample, reference.error)
 
 
 def canonical_precision(precision: lax.PrecisionLike) -> Any:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch.interface import Arrays
-from pallas_kernels.hardware.compilation import quick_jit
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.flat import flat_inputs, flat_problem, flatten
 from pallas_kernels.matmul.problem import FACTORS, MatmulProblem
@@ -17,7 +16,6 @@ ROW_STRIDE = 61
 """Checking one row in so many meets every tile of 64 rows, each at another offset."""
 
 
-@quick_jit
 def sample(problem: MatmulProblem, key: jax.Array) -> Arrays:
     """Normal factors whose product has about unit size, and uneven groups."""
     keys = jax.random.split(key, len(problem.operands))
@@ -41,14 +39,8 @@ def _sample(problem: MatmulProblem, name: str, key: jax.Array) -> jax.Array:
     return (values * depth**-0.5 if is_weight else values).astype(spec.dtype)
 
 
-def error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> float:
+def error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> jax.Array:
     """The worst error in a sample of rows, over twice that of a plain product in the same dtypes."""
-    with jax.numpy_dtype_promotion("standard"):
-        return float(_error(problem, dict(inputs), dict(outputs)))
-
-
-@quick_jit
-def _error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> jax.Array:
     flat, inputs = flat_problem(problem), flat_inputs(problem, inputs)
     rows = jnp.arange(flat.m - 1, -1, -1 if flat.m <= 256 else -ROW_STRIDE)
     truth, plain = (_rows_of_outputs(flat, inputs, rows, rounds) for rounds in (False, True))

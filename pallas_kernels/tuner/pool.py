@@ -19,8 +19,6 @@ import jax
 
 COMPILE_PATIENCE = 5
 """A worker may be silent this many times longer while it compiles than while it holds the device."""
-LONGEST_WAIT = 6.0
-"""Timing waits this many seconds for another worker's autotuning. One that takes longer is busy compiling."""
 IDLE_MEMORY_SHARE = 0.7
 """Of what JAX may use on a device, this much may be held by workers between their jobs."""
 MOST_GPU_WORKERS = 16
@@ -124,12 +122,12 @@ class _Worker:
         self.state = "compiling"
         self.wanted = ""
         """The state that it waits for."""
-        self.heard = self.granted = time.monotonic()
+        self.heard = time.monotonic()
         self.memory_share = 0.0
 
     def send(self, message: Any, state: str) -> None:
         self.state = state
-        self.heard = self.granted = time.monotonic()
+        self.heard = time.monotonic()
         with contextlib.suppress(OSError):  # A dead worker is noticed when its pipe is next read.
             self.pipe.send(message)
 
@@ -204,9 +202,7 @@ class Pool[Job]:
             if not to_run:
                 for worker in waiting:
                     worker.send(None, "autotuning")
-            elif not any(
-                w.state == "autotuning" and time.monotonic() < w.granted + LONGEST_WAIT for w in sharing
-            ):
+            elif not any(worker.state == "autotuning" for worker in sharing):
                 to_run[0].send(None, "running")
 
     def _listen(self, worker: _Worker) -> Iterator[Finished[Job]]:

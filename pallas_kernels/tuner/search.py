@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
@@ -155,11 +154,9 @@ class Search:
         return self._link.has_rivals and autotunes(candidate.kernel, self.question.chip)
 
     def _warm_checker(self) -> None:
-        problem = self.question.problem
         self._link.note(("compiling", None))
         with contextlib.suppress(Exception):  # The race meets the same fault, and reports it.
-            blank = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in problem.outputs.items()}
-            self._error(problem.sample(jax.random.key(0)), blank)
+            self.question.problem.compile_checks(self.question.device)
 
     def _lower(self, index: int) -> None:
         candidate, problem, chip = self._candidates[index], self.question.problem, self.question.chip
@@ -192,10 +189,6 @@ class Search:
         except Exception as error:
             self._candidates[index].rejection = f"did not compile: {first_line(error)}"
 
-    def _error(self, inputs: Arrays, outputs: Arrays) -> float:
-        """Whether an array is committed to its device is part of `jit`'s key, and differs by candidate."""
-        return self.question.problem.error(inputs, jax.device_put(outputs, self.question.device))
-
     def _race(self) -> Outcome:
         problem, chip = self.question.problem, self.question.chip
         self._link.note(("running", None))
@@ -203,14 +196,27 @@ class Search:
         clock = timing.clock_for(chip.platform)
         for index in range(len(self._candidates)):
             self._check(index, copies)
-        running = [index for index, candidate in enumerate(self._candidates) if not candidate.rejection]
-        for cut in CUTS:
-            for index in running:
-                self._time(index, clock)
-            best = min(candidate.microseconds for candidate in self._candidates)
-            running = [index for index in running if self._candidates[index].microseconds <= cut * best]
-            running.reverse()  # So that a drifting clock favours neither end of the list.
+        watches = {index: entry.watch for index, entry in enumerate(self._candidates) if entry.watch}
+        for _ in range(timing.ATTEMPTS if watches else 0):
+            if all(map(clock.is_steady, self._run_rounds(watches, clock))):
+                break
         return self._outcome(clock)
+
+    def _run_rounds(
+        self, running: Mapping[int, timing.Stopwatch], clock: timing.Clock
+    ) -> list[timing.Stopwatch]:
+        """Gives the finalists. A candidate drops out by its best time, which a short disturbance spares."""
+        for watch in running.values():
+            watch.reset()
+        for rounds, cut in enumerate(CUTS, start=1):
+            for index, watch in running.items():
+                self._link.note(("running", index))
+                clock.burst(watch)
+                self._candidates[index].rounds = rounds
+            limit = cut * min(watch.median for watch in running.values())
+            # In reverse, so that a drifting clock favours neither end of the list.
+            running = {index: x for index, x in reversed([*running.items()]) if min(x.microseconds) <= limit}
+        return list(running.values())
 
     def _check(self, index: int, copies: Sequence[Arrays]) -> None:
         candidate = self._candidates[index]
@@ -219,7 +225,8 @@ class Search:
         self._link.note(("running", index))
         try:
             outputs = jax.block_until_ready(candidate.compiled(copies[0]))
-            error = self._error(copies[0], outputs)
+            # Whether an array is committed to its device is part of `jit`'s key, and differs by candidate.
+            error = self.question.problem.error(copies[0], jax.device_put(outputs, self.question.device))
         except Exception as failure:
             jax.device_put(np.zeros(1), self.question.device).block_until_ready()  # Raises if it is lost.
             candidate.rejection = f"failed to run: {first_line(failure)}"
@@ -230,13 +237,6 @@ class Search:
             candidate.rejection = f"wrong: its error is {error:.3g} times the tolerance"
         else:
             candidate.watch = timing.Stopwatch(candidate.compiled, copies)
-
-    def _time(self, index: int, clock: timing.Clock) -> None:
-        candidate = self._candidates[index]
-        assert candidate.watch
-        self._link.note(("running", index))
-        clock.burst(candidate.watch)
-        candidate.rounds += 1
 
     def _winner(self, clock: timing.Clock) -> Candidate | None:
         """The incumbent, unless it is beaten by more than the clock can resolve."""

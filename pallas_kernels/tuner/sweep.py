@@ -70,10 +70,10 @@ class Sweep:
     def run(self) -> Iterator[Outcome]:
         """Each outcome as it comes, already saved."""
         deadline = time.monotonic() + self.budget_seconds
-        pool: Pool[Job] = Pool(run_job, workers=self.workers, timeout=self.timeout, devices=self.devices)
         calls = {question.name: call for question, call in self._found}
         threads = max(2, usable_cores() // max(1, self.workers))
         contests: dict[str, Contest] = {}
+        jobs: list[Job] = []
         for question in self.questions:
             name = question.name
             if not self.force and (known := recall(question, self.search, self.results)):
@@ -81,9 +81,18 @@ class Sweep:
                 continue
             job = Job(calls[name], name, self.search, self.implementation, threads, deadline=deadline)
             contests[name] = Contest(question, self.search, in_heats=self.workers > 1)
-            pool.jobs.extend(dataclasses.replace(job, entrants=heat) for heat in contests[name].heats)
+            jobs.extend(dataclasses.replace(job, entrants=heat) for heat in contests[name].heats)
+        yield from self._run_jobs(jobs, contests, self.workers)
+
+    def _run_jobs(self, jobs: list[Job], contests: Mapping[str, Contest], workers: int) -> Iterator[Outcome]:
+        pool: Pool[Job] = Pool(run_job, workers=workers, timeout=self.timeout, devices=self.devices)
+        pool.jobs.extend(jobs)
+        crowded_out = []
         for finished in pool.run():
             job, contest = finished.job, contests[finished.job.name]
+            if workers > 1 and _may_lack_memory(finished):
+                crowded_out.append(job)
+                continue
             if finished.failure and (again := _next_attempt(finished)):
                 pool.jobs.appendleft(again)
                 continue
@@ -94,6 +103,16 @@ class Sweep:
                 if outcome.winner:
                     self.results.save([outcome.result()])
                 yield outcome
+        if crowded_out:
+            yield from self._run_jobs(crowded_out, contests, workers=1)
+
+
+def _may_lack_memory(finished: Finished[Job]) -> bool:
+    """Other workers may have held it. A library that cannot start for want of memory does not say so."""
+    reasons = (
+        [trial.verdict for trial in finished.value.trials] if finished.value else [finished.failure or ""]
+    )
+    return any("RESOURCE_EXHAUSTED" in reason or reason.startswith("failed to run") for reason in reasons)
 
 
 def _next_attempt(finished: Finished[Job]) -> Job | None:

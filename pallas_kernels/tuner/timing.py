@@ -21,6 +21,10 @@ BURST_MICROSECONDS = 5_000
 """A burst this short ends before a GPU's power limit lowers its clock."""
 FEWEST_CALLS, MOST_CALLS = 3, 10
 REST_PER_WORK = 4
+ATTEMPTS = 3
+"""Of a race whose times are disturbed."""
+DISTURBED_SPREAD = 10
+"""In units of the clock's resolution. Times this uneven mean that something else used the device."""
 
 
 class Stopwatch:
@@ -69,6 +73,9 @@ class Clock:
     """Adds the times of so many calls."""
     rest_seconds: float = 0.0
     """The most after a burst, so that the next contender does not run on the heat of this one."""
+
+    def is_steady(self, watch: Stopwatch) -> bool:
+        return watch.spread <= DISTURBED_SPREAD * self.resolution
 
     def burst(self, watch: Stopwatch) -> None:
         """A few calls in a row: more of a short function than of a long one."""

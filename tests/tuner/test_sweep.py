@@ -1,13 +1,14 @@
 import itertools
 import os
 
+import jax
 import pytest
 
 from pallas_kernels.cli import main
 from pallas_kernels.tuner import heats, search, store, sweep
 from pallas_kernels.tuner.pool import Pool
 from pallas_kernels.tuner.sweep import Sweep
-from tests.support.tunable import DoublingCall
+from tests.support.tunable import Doubling, DoublingCall
 from tests.support.turns import take_turns
 
 FIVE = [DoublingCall(rows=rows) for rows in (8, 16, 32, 64, 128)]
@@ -33,6 +34,24 @@ def test_a_large_grid_is_run_in_heats_and_a_final(fake, monkeypatch):
         (130, "550.0% slower, dropped in a heat"),
     ]
     assert (len(outcome.trials), len(fake.SAMPLED), store.user().results()[0].search) == (8, 3 + 1, "grid")
+
+
+def test_a_candidate_that_lacks_memory_among_other_workers_is_tried_alone(fake, monkeypatch):
+    sizes, error = [], Doubling.error
+
+    def pool(function, workers, **_):
+        sizes.append(workers)
+        return Pool(function, workers=0, timeout=0)
+
+    def crowded_error(problem, inputs, outputs):
+        if sizes[-1] > 1 and outputs["cost"][0] == 8:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return error(problem, inputs, outputs)
+
+    monkeypatch.setattr(sweep, "Pool", pool)
+    monkeypatch.setattr(Doubling, "error", crowded_error)
+    (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=store.user(), workers=4).run()
+    assert (sizes, outcome.winner.microseconds) == ([4, 1], 8)
 
 
 def test_shards_cover_the_workload_without_overlap(fake):

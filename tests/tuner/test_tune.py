@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import html.parser
 import itertools
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.tuner import program, search, store
+from pallas_kernels.tuner import program, search, store, timing
 from tests.support.tunable import Blocks, double, spec
 
 
@@ -42,6 +43,37 @@ def test_the_breadths_try_more_and_more_of_the_cost_models_list(fake, monkeypatc
     fake.OURS.behave({Blocks(128, stages): 10 for stages in range(8)})
     (question,) = program.questions(double, spec(8))
     assert [len(search.candidates(question, breadth)) for breadth in search.BREADTHS] == [4 + 1, 6 + 1, 8 + 1]
+
+
+@pytest.mark.parametrize(
+    "is_disturbed",
+    [lambda burst, call: burst == 1 and call < 2, lambda burst, call: 5 <= burst < 7],
+    ids=["the best one's first calls", "later rounds"],
+)
+def test_another_user_of_the_device_does_not_decide_the_race(fake, monkeypatch, is_disturbed):
+    bursts = itertools.count()
+
+    def record(watch, calls):
+        cost, burst = float(watch()._latest["cost"][0]), next(bursts)
+        watch.microseconds += [cost * (50 if is_disturbed(burst, call) else 1) for call in range(calls)]
+
+    monkeypatch.setattr(timing, "clock_for", lambda platform: timing.Clock("fake", 0.01, record))
+    (outcome,) = pk.tune(double, spec(8)).outcomes
+    assert outcome.winner.microseconds == 8
+
+
+def test_the_checks_are_compiled_ahead_of_the_race(caplog):
+    shape = jax.ShapeDtypeStruct((1, 192, 1, 8), jnp.float32)
+    (question,) = program.questions(functools.partial(pk.flash_attention, is_causal=True), *[shape] * 3)
+    problem, device, key = question.problem, jax.devices()[0], jax.random.key(0)
+    outputs = jax.device_put(
+        {name: np.zeros(x.shape, x.dtype) for name, x in problem.outputs.items()}, device
+    )
+    with jax.numpy_dtype_promotion("standard"):
+        problem.compile_checks(device)
+        with jax.log_compiles():
+            assert problem.error(problem.sample(key), outputs) > 1
+    assert "XLA compilation" not in caplog.text
 
 
 def test_fast_candidates_that_are_wrong_are_rejected_with_their_reasons(fake):
