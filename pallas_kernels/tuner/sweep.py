@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pallas_kernels.tuner import store
 from pallas_kernels.tuner.heats import Contest
-from pallas_kernels.tuner.lookup import Question
+from pallas_kernels.tuner.lookup import Question, kernel_name
 from pallas_kernels.tuner.outcome import Outcome
 from pallas_kernels.tuner.pool import Finished, Link, Pool, usable_cores
 from pallas_kernels.tuner.program import costliest_first, questions, recall
@@ -29,6 +29,8 @@ class Job:
     banned: Mapping[int, str] = dataclasses.field(default_factory=dict)
     entrants: tuple[int, ...] | None = None
     deadline: float = math.inf
+    so_far: Outcome | None = None
+    """What an earlier attempt found. It stands if there is no time for this one."""
 
 
 def questions_of(call: Call, implementation: str | None) -> list[Question]:
@@ -38,7 +40,7 @@ def questions_of(call: Call, implementation: str | None) -> list[Question]:
 def run_job(job: Job, link: Link) -> Outcome:
     question = next(each for each in questions_of(job.call, job.implementation) if each.name == job.name)
     if time.monotonic() >= job.deadline:
-        return Outcome.of(question, status="skipped")
+        return job.so_far or Outcome.of(question, status="skipped")
     return Search(question, job.search, link, job.banned, job.entrants, job.deadline).run(job.threads)
 
 
@@ -90,8 +92,8 @@ class Sweep:
         crowded_out = []
         for finished in pool.run():
             job, contest = finished.job, contests[finished.job.name]
-            if workers > 1 and _may_lack_memory(finished):
-                crowded_out.append(job)
+            if workers > len(self.devices) and _may_lack_memory(finished):
+                crowded_out.append(dataclasses.replace(job, so_far=_usable_part(finished, contest.question)))
                 continue
             if finished.failure and (again := _next_attempt(finished)):
                 pool.jobs.appendleft(again)
@@ -104,7 +106,7 @@ class Sweep:
                     self.results.save([outcome.result()])
                 yield outcome
         if crowded_out:
-            yield from self._run_jobs(crowded_out, contests, workers=1)
+            yield from self._run_jobs(crowded_out, contests, workers=len(self.devices))
 
 
 def _may_lack_memory(finished: Finished[Job]) -> bool:
@@ -112,7 +114,19 @@ def _may_lack_memory(finished: Finished[Job]) -> bool:
     reasons = (
         [trial.verdict for trial in finished.value.trials] if finished.value else [finished.failure or ""]
     )
-    return any("RESOURCE_EXHAUSTED" in reason or reason.startswith("failed to run") for reason in reasons)
+    return any(
+        "RESOURCE_EXHAUSTED" in reason or reason.startswith("failed to run")
+        for reason in reasons
+        if "Shared memory size limit" not in reason  # XLA's words for a kernel that never fits.
+    )
+
+
+def _usable_part(finished: Finished[Job], question: Question) -> Outcome | None:
+    """A search that timed the default cannot do harm. As a quick one, it does not stop a later grid."""
+    trials, default = finished.value.trials if finished.value else (), kernel_name(question.kernels[0])
+    if any(trial.kernel == default and trial.is_default and trial.microseconds for trial in trials):
+        return dataclasses.replace(finished.value, search="quick")
+    return None
 
 
 def _next_attempt(finished: Finished[Job]) -> Job | None:

@@ -1,5 +1,7 @@
 import itertools
 import os
+import time
+import types
 
 import jax
 import pytest
@@ -36,22 +38,50 @@ def test_a_large_grid_is_run_in_heats_and_a_final(fake, monkeypatch):
     assert (len(outcome.trials), len(fake.SAMPLED), store.user().results()[0].search) == (8, 3 + 1, "grid")
 
 
-def test_a_candidate_that_lacks_memory_among_other_workers_is_tried_alone(fake, monkeypatch):
-    sizes, error = [], Doubling.error
+@pytest.fixture
+def crowd(fake, monkeypatch):
+    """In the first pool, which takes a minute, the candidate of cost `victim` fails with `message`."""
+    state, error = types.SimpleNamespace(sizes=[], victim=8, message="out of memory"), Doubling.error
 
     def pool(function, workers, **_):
-        sizes.append(workers)
+        state.sizes.append(workers)
         return Pool(function, workers=0, timeout=0)
 
     def crowded_error(problem, inputs, outputs):
-        if sizes[-1] > 1 and outputs["cost"][0] == 8:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        if len(state.sizes) == 1 and outputs["cost"][0] == state.victim:
+            raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {state.message}")
         return error(problem, inputs, outputs)
 
+    clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 60 * max(len(state.sizes) - 1, 0))
+    monkeypatch.setattr(sweep, "time", clock)
     monkeypatch.setattr(sweep, "Pool", pool)
     monkeypatch.setattr(Doubling, "error", crowded_error)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("workers", "devices", "sizes", "winner"),
+    [(4, [None], [4, 1], 8), (4, ["0", "1"], [4, 2], 8), (2, ["0", "1"], [2], 10)],
+)
+def test_a_candidate_that_lacks_memory_among_other_workers_is_tried_alone(
+    crowd, workers, devices, sizes, winner
+):
+    work = Sweep(calls=[DoublingCall(rows=8)], results=store.user(), workers=workers, devices=devices)
+    (outcome,) = work.run()
+    assert (crowd.sizes, outcome.winner.microseconds) == (sizes, winner)
+
+
+@pytest.mark.parametrize(("victim", "status", "stored"), [(8, "tuned", ["quick"]), (10, "skipped", [])])
+def test_with_no_time_to_try_again_a_search_that_timed_the_default_is_kept(crowd, victim, status, stored):
+    crowd.victim = victim
+    (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=store.user(), workers=4, budget_seconds=50).run()
+    assert (outcome.status, [result.search for result in store.user().results()]) == (status, stored)
+
+
+def test_a_kernel_with_too_much_shared_memory_is_not_tried_again(crowd):
+    crowd.message = "Shared memory size limit exceeded: requested 131072, available: 101376"
     (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=store.user(), workers=4).run()
-    assert (sizes, outcome.winner.microseconds) == ([4, 1], 8)
+    assert (crowd.sizes, outcome.winner.microseconds) == ([4], 10)
 
 
 def test_shards_cover_the_workload_without_overlap(fake):
