@@ -1,6 +1,7 @@
 """Tune a workload for this machine's device, and store the winners."""
 
 import argparse
+import dataclasses
 import math
 import os
 import re
@@ -80,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
         timeout=options.timeout,
     )
     total = len(sweep.questions)
-    output.print(f"Tuning {total} problem{'s' * (total != 1)} on {device.device_kind}.")
+    output.print(_opening_line(sweep, device.device_kind), soft_wrap=True)
     outcomes: list[Outcome] = []
     with common.progress(output) as progress:
         task = progress.add_task("Tuning", total=total)
@@ -90,11 +91,20 @@ def run(options: argparse.Namespace) -> int:
             output.print(f"[{len(outcomes)}/{total}] {_progress_line(outcome)}", soft_wrap=True)
     outcomes.sort(key=lambda outcome: outcome.least_microseconds, reverse=True)
     report = TuningReport(tuple(outcomes), time.monotonic() - started)
-    output.print(report)
-    output.print(f"Results are kept in {sweep.results.folder}.", soft_wrap=True)
+    if outcomes:
+        output.print(report)
+        output.print(f"Results are kept in {sweep.results.folder}.", soft_wrap=True)
     if options.html:
         report.save_html(options.html)
     return int(any(outcome.status == "failed" for outcome in outcomes))
+
+
+def _opening_line(sweep: Sweep, device_kind: str) -> str:
+    if total := len(sweep.questions):
+        return f"Tuning {total} problem{'s' * (total != 1)} on {device_kind}."
+    if dataclasses.replace(sweep, shard=(0, 1)).questions:
+        return "Nothing to tune: every problem belongs to one of the other shards."
+    return f"Nothing to tune: on {device_kind}, these calls have no configs to choose from."
 
 
 def _progress_line(outcome: Outcome) -> str:

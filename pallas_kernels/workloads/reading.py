@@ -150,6 +150,9 @@ def call_from_flag(op: str, text: str) -> Call:
     for part in filter(None, re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text))):
         if op == "matmul" and re.fullmatch(r"\d+x\d+x\d+", part.lower()):
             entry |= zip("mnk", part.lower().split("x"), strict=True)
+        elif part[0].isdigit():
+            example = "8192x4096x1024 (m, n, k)" if op == "matmul" else "queries=4096,heads=16,dim=128"
+            raise ValueError(f"--{op} cannot read {part!r:.40}. Give the sizes as in {example}.")
         else:
             name, equals, value = part.partition("=")
             entry[name.replace("-", "_")] = value if equals else True

@@ -142,8 +142,23 @@ def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, mon
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--matmul", "64x64x64"], "on cpu, these calls have no configs to choose from"),
+        (["--attention", "queries=128,heads=1,dim=8", "--shard", "1/9999"], "other shards"),
+    ],
+)
+def test_the_command_says_why_there_is_nothing_to_tune(flags, cause, capsys):
+    assert main(["tune", *flags, "--workers", "0", "--implementation", "xla"]) == 0
+    printed = capsys.readouterr().out
+    assert cause in printed and "TFLOP/s" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
         (["--shard", "0/2"], "counting from 1"),
         (["--tokens", "64"], "applies to a model's file"),
+        (["--matmul", "64x64"], "as in 8192x4096x1024"),
+        (["--attention", "1x64x2x8"], "as in queries="),
         (["--gpus", "99"], "this machine has"),
         (["missing.json"], "missing.json: it cannot be read"),
         (["--html", "."], "cannot be written"),
