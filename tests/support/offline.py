@@ -132,7 +132,8 @@ def compile_for_gpu(fn, *args, chip="H100"):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
         # Mosaic takes the architecture from the default device.
         with jax.default_device(device):
-            compiled = jax.jit(lambda *args: fn(*args)).lower(*jax.tree.map(placed, args)).compile()
+            lowered = jax.jit(lambda *args: fn(*args)).lower(*jax.tree.map(placed, args))
+            compiled = lowered.compile({"xla_backend_optimization_level": 3})  # As users do.
         log, ptx, sass = (
             "\n".join(path.read_text() for path in sorted(pathlib.Path(folder).glob(f"*.{suffix}")))
             for suffix in ("ptxas", "ptx", "sass_ctrl")
