@@ -28,7 +28,11 @@ def compiled_ptx(function, specs, chip):
     placed = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=alone) for name, x in specs.items()}
     with tempfile.TemporaryDirectory() as folder, jax.default_device(device):
         jax.jit(function).lower(placed).compile(
-            {"xla_dump_to": folder, "xla_dump_emitter_re": "^(llvm|ptx)$"}
+            {
+                "xla_backend_optimization_level": 3,
+                "xla_dump_to": folder,
+                "xla_dump_emitter_re": "^(llvm|ptx)$",
+            }
         )
         modules = [path.read_text() for path in pathlib.Path(folder).glob("*.ptx")]
     return "\n".join(text for text in modules if re.search(r"\.entry (attention|matmul)", text))
