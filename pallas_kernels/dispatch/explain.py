@@ -1,7 +1,6 @@
 """`pk.explain`: what each kernel call of a program will run, and why."""
 
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -52,10 +51,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     and the backward passes appear if `fn` takes a gradient. A call that names `implementation="xla"` without
     going through a kernel is plain JAX, and is not listed.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
     with autotuning.collecting() as users_own:
-        choices = record(operator.call, fn, *args, **kwargs)  # A module's own arrays are traced too.
+        choices = record(fn, *args, **kwargs)
     distinct = {(call.question.name, repr(call.config)): call for call in users_own}
     return Explanation([*map(_explained, choices), *map(_explained_users_own, distinct.values())])
 

@@ -22,13 +22,14 @@ current_recorder = jax.make_user_context(None)
 """Part of `jit`'s cache key, so that functions that were traced before are traced again."""
 
 
-def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
-    """The distinct per-device calls of `fn(*args, **kwargs)`.
+def as_program(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[[Any], list[jax.Array]], dict[int, Any]]:
+    """A user's call as a function of its arrays, and those arrays.
 
-    Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced, and all else is passed as it is.
-    Under an abstract mesh with an `AbstractDevice`, the calls are those for that device.
+    Arrays and `jax.ShapeDtypeStruct`s are traced, a module's own included. All else is passed as it is.
     """
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
+    leaves, structure = jax.tree.flatten((fn, args, kwargs))
     traced = {
         index: leaf
         for index, leaf in enumerate(leaves)
@@ -36,11 +37,20 @@ def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
     }
 
     def program(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-        args, kwargs = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        fn, args, kwargs = structure.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         # The arguments count as results, or the gradients of a step that updates a model in place are dead.
-        results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
+        results = jax.tree.leaves((fn(*args, **kwargs), fn, args, kwargs))
         return [leaf for leaf in results if isinstance(leaf, jax.Array)]
 
+    return program, traced
+
+
+def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
+    """The distinct per-device calls of `fn(*args, **kwargs)`.
+
+    Under an abstract mesh with an `AbstractDevice`, the calls are those for that device.
+    """
+    program, traced = as_program(fn, args, kwargs)
     recorder = Recorder()
     device = jax.sharding.get_abstract_mesh().abstract_device
     platforms = None if device is None else (describe(device).platform,)

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.dispatch.recording import as_program
 from pallas_kernels.hardware.chip import H100, Chip, describe, named
 from pallas_kernels.matmul.problem import canonical_precision
 from pallas_kernels.preflight import rules
@@ -28,21 +28,10 @@ def preflight(fn: Callable[..., Any], *args: Any, chip: str | None = None, **kwa
         chip: such as "H100", "L4" or "TPU v5e". By default this machine's accelerator, or else an H100.
         **kwargs: passed on to `fn`.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
+    program, arrays = as_program(fn, args, kwargs)
     target = target_chip(chip)
-    leaves, structure = jax.tree.flatten((fn, args, kwargs))  # A module's own arrays are traced too.
-    static = {
-        i for i, x in enumerate(leaves) if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    }
-
-    def program(arrays: list[Any]) -> None:
-        filled = [leaves[i] if x is None else x for i, x in enumerate(arrays)]
-        fn, args, kwargs = jax.tree.unflatten(structure, filled)
-        fn(*args, **kwargs)
-
     with tuning_mode("off"):
-        traced = jax.make_jaxpr(program)([None if i in static else x for i, x in enumerate(leaves)])
+        traced = jax.make_jaxpr(program)(arrays)
     return Walk(target).findings(traced.jaxpr, getattr(fn, "__qualname__", type(fn).__qualname__))
 
 

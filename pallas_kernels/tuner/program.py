@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,8 +40,6 @@ def tune(
         force: search again where a result is already stored.
         **kwargs: passed on to `fn`.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, followed by its arguments, got {fn!r:.60}.")
     if search not in BREADTHS:
         raise ValueError(f"search must be 'quick', 'grid' or 'exhaustive', got {search!r}.")
     if budget_seconds is not None and not (isinstance(budget_seconds, numbers.Real) and budget_seconds >= 0):
@@ -67,7 +64,7 @@ def tune(
 def questions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Question]:
     """The calls in a program whose config is the tuner's to choose."""
     with mode.tuning_mode("off"), autotuning.collecting() as users_own:
-        choices = record(operator.call, fn, *args, **kwargs)  # A module's own arrays are traced too.
+        choices = record(fn, *args, **kwargs)
     found = []
     for choice in choices:
         problem, chip = choice.problem, choice.chip
