@@ -31,11 +31,10 @@ class CheckedProblem(Problem):
 
     def compile_checks(self, device: jax.Device) -> None:
         sample, error = map(_jitted, self.checks())
-        inputs = sample.lower(self, jax.eval_shape(jax.random.key, 0)).compile().out_info
-        unplaced = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
+        sample.lower(self, jax.eval_shape(jax.random.key, 0)).compile()
         place = jax.sharding.make_single_device_sharding(device)
         outputs = {name: x.update(sharding=place) for name, x in self.outputs.items()}
-        error.lower(self, unplaced, outputs).compile()
+        error.lower(self, self.inputs, outputs).compile()
 
 
 @functools.cache
