@@ -37,7 +37,7 @@ def as_program(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[[Any], list[ja
     }
 
     def program(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-        fn, args, kwargs = structure.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        fn, args, kwargs = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
         # The arguments count as results, or the gradients of a step that updates a model in place are dead.
         results = jax.tree.leaves((fn(*args, **kwargs), fn, args, kwargs))
         return [leaf for leaf in results if isinstance(leaf, jax.Array)]
