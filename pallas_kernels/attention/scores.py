@@ -175,7 +175,9 @@ def scale_gradient(problem: AttentionProblem, inputs: Arrays, d_query: jax.Array
     query = inputs["query"].astype(jnp.float32)
     if problem.has("query_lengths"):
         query = jnp.where(lax.broadcasted_iota(jnp.int32, query.shape, 1) < inputs["query_lengths"], query, 0)
-    return _summed_like(inputs["scale"], (d_query * query).swapaxes(1, 2))
+    # XLA would merge the two sums into one chain, which on a CPU doubles the gradient's error.
+    per_row = lax.optimization_barrier((d_query * query).sum(-1, keepdims=True))
+    return _summed_like(inputs["scale"], per_row.swapaxes(1, 2))
 
 
 def sink_gradient(sinks: jax.Array, rows: Mapping[str, jax.Array]) -> jax.Array:
