@@ -67,7 +67,7 @@ class Tiling:
         """[rows, columns]: whether a block has a visible score in any batch element or head."""
         span = visibility.span(self.problem, self.inputs, self.blocking)
         some, _ = plan.classify(self.problem, self.inputs, self.blocking, span)
-        return some.any((0, 1))
+        return _in_any_mapped(some.any((0, 1)))
 
     def cut(self, arrays: Arrays) -> dict[str, jax.Array]:
         return {name: self._cut(name, x) for name, x in arrays.items()}
@@ -121,6 +121,17 @@ class Tiling:
         precision = self.problem.precision or "default"
         product = lax.dot_general(grouped.astype(self.dtype), rhs.astype(self.dtype), numbers, precision)
         return product.reshape(batch, heads, queries, product.shape[3])
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_mapped(is_live: jax.Array) -> jax.Array:
+    """Blocks span what `vmap` adds too. A mapped condition would skip none, and has no transpose."""
+    return is_live
+
+
+@_in_any_mapped.def_vmap
+def _over_mapped_axis(size: int, is_mapped: Any, is_live: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_mapped(is_live.any(0)), False
 
 
 def _split(x: jax.Array, axis: int, block: int) -> jax.Array:
