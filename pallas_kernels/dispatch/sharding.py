@@ -201,6 +201,16 @@ def like(cotangent: jax.Array, primal: Any) -> jax.Array:
     return _resharded(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
 
 
+def to_meet(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Reshards `x` over explicit axes so that it can broadcast against `other`, which has the same rank."""
+    sharding = jax.typeof(other).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    pairs = zip(x.shape, sharding.spec.partitions, strict=True)
+    entries = (entry if size > 1 else None for size, entry in pairs)
+    return _resharded(x, sharding.update(spec=PartitionSpec(*entries)))
+
+
 def gathered(x: Any, axes: Sequence[int]) -> Any:
     """`x` with no explicit mesh axis on these axes, where JAX would refuse to reshape or index it."""
     sharding = jax.typeof(x).sharding

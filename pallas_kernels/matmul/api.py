@@ -118,6 +118,7 @@ def ragged_dot(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
+    out_sharding: Any = None,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -131,7 +132,7 @@ def ragged_dot(
 
     The other arguments are those of `matmul`.
     """
-    options = Options(precision, preferred_element_type, None, implementation, config)
+    options = Options(precision, preferred_element_type, out_sharding, implementation, config)
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
         raise TypeError("ragged_dot takes no Quantized operand. Pass its .dequantize(dtype) instead.")
     left, right, sizes = jnp.asarray(lhs), jnp.asarray(rhs), jnp.asarray(group_sizes)

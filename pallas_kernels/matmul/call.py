@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.dispatch.checkpoint import keepable
-from pallas_kernels.dispatch.interface import describe_operands
+from pallas_kernels.dispatch.interface import Arrays, describe_operands
 from pallas_kernels.dispatch.reverse_only import reverse_only
-from pallas_kernels.dispatch.sharding import align, vary_together
+from pallas_kernels.dispatch.sharding import align, to_meet, vary_together
 from pallas_kernels.matmul import epilogue, xla
 from pallas_kernels.matmul.activation import trace_activation
 from pallas_kernels.matmul.gradients import Request, multiply
@@ -149,14 +149,8 @@ def evaluate(
 
 def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, options: Options) -> jax.Array:
     batched = problem.with_batch_axis(inputs)
-    is_sharded = any(result.sharding.spec.partitions) or options.out_sharding is not None
     if options.implementation == "xla" and options.config is None:
-        # Plain JAX needs no primitive of ours, and without one it also has forward-mode derivatives.
-        sharding = (
-            result.sharding.update(spec=jax.P(None, *result.sharding.spec.partitions)) if is_sharded else None
-        )
-        products = [xla.product(problem, batched, name, sharding) for name in problem.rhs_names]
-        outputs = epilogue.finish(problem, keepable(products, "matmul"), batched.__getitem__, in_kernel=False)
+        outputs = _in_plain_jax(problem, batched, result.sharding)
     else:
         aligned = {
             name: inputs[name] if x is batched[name] else x for name, x in align(problem, batched).items()
@@ -165,6 +159,14 @@ def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, opti
         outputs = multiply(problem, request, reverse_only(aligned, "matmul"))
     out = lax.squeeze(outputs["out"], [0])
     return out if jax.typeof(out).sharding.spec == result.sharding.spec else jax.reshard(out, result.sharding)
+
+
+def _in_plain_jax(problem: MatmulProblem, inputs: Arrays, sharding: jax.NamedSharding) -> Arrays:
+    """Outside the kernels' primitive and `custom_vjp`, a product also has forward-mode derivatives."""
+    placement = sharding.update(spec=jax.P(None, *sharding.spec.partitions))
+    out_sharding = placement if sharding.mesh.explicit_axes else None
+    products = keepable([xla.product(problem, inputs, x, out_sharding) for x in problem.rhs_names], "matmul")
+    return epilogue.finish(problem, products, lambda x: to_meet(inputs[x], products[0]), in_kernel=False)
 
 
 def _run_then_activate(
@@ -192,7 +194,7 @@ def _run_then_activate(
     if problem.has("up"):
         value *= product("up")
     if problem.has("residual"):
-        value += inputs["residual"][0].astype(wide.out_dtype)
+        value += to_meet(inputs["residual"][0], value).astype(wide.out_dtype)
     return value.astype(result.dtype)
 
 

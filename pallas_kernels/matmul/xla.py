@@ -12,7 +12,7 @@ from jax import lax
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
 from pallas_kernels.dispatch.sharding import left_to_compiler
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.matmul import epilogue
+from pallas_kernels.matmul import epilogue, ragged
 from pallas_kernels.matmul.flat import run_flat
 from pallas_kernels.matmul.problem import MatmulProblem
 from pallas_kernels.matmul.quantized import convert, dequantize, spread
@@ -60,9 +60,9 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     if problem.is_quantized and not (lhs.dtype.itemsize == rhs.dtype.itemsize == 1 and _are_floats(lhs, rhs)):
         lhs, rhs = convert(lhs, problem.kept_dtype), convert(rhs, problem.kept_dtype)
     if problem.ragged:
-        ragged = functools.partial(_ragged_product, problem, dtype=dtype)
+        by_groups = functools.partial(_ragged_product, problem, dtype=dtype)
         placement = out_sharding or jax.typeof(lhs).sharding.update(spec=jax.P())
-        result = left_to_compiler(ragged, placement, lhs, rhs, inputs["group_sizes"])
+        result = left_to_compiler(by_groups, placement, lhs, rhs, inputs["group_sizes"])
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     for scale in (lhs_scale, rhs_scale):
@@ -114,16 +114,14 @@ def _dense_product(
 def _ragged_product(
     problem: MatmulProblem, lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, dtype: jnp.dtype
 ) -> jax.Array:
-    lhs_k, rhs_k = 0 if problem.lhs_transposed else 1, rhs.ndim - (2 if problem.rhs_transposed else 3)
-    by_rows = problem.ragged_role == "m"
-    numbers = lax.RaggedDotDimensionNumbers(
-        (([lhs_k], [rhs_k]), ([], [])), [1 - lhs_k if by_rows else lhs_k], [0] if by_rows else []
-    )
+    if problem.ragged_role == "m":
+        axes = ("km" if problem.lhs_transposed else "mk", "gnk" if problem.rhs_transposed else "gkn", "mn")
+    else:  # The rows that the groups share out are summed over.
+        axes = ("mk" if problem.lhs_transposed else "km", "nm" if problem.rhs_transposed else "mn", "gkn")
     precision = problem.precision or lax.Precision.DEFAULT
 
     def one(operands: Sequence[jax.Array]) -> jax.Array:
-        lhs, rhs, sizes = operands
-        return lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, dtype)
+        return ragged.product(*operands, axes=axes, precision=precision, dtype=dtype)
 
     if problem.batch == 1:
         return one((lhs[0], rhs[0], group_sizes[0]))[None]

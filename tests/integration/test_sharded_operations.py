@@ -163,6 +163,32 @@ def test_explicit_axes_that_jax_could_not_reshape_or_index(fn, shapes, specs):
     check(cpu_mesh("explicit"), fn, fn, normal(*shapes), specs)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_experts_with_a_sharded_contraction_only_sum(implementation):
+    experts = OPERATIONS["ragged_dot"]
+    ours = functools.partial(experts.ours, out_sharding=P(), implementation=implementation)
+    specs = [P(None, "model"), P(None, "model")]
+    assert check(cpu_mesh("explicit"), ours, experts.plain, experts.operands(), specs) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("activation", "implementation"),
+    [(jnp.tanh, "xla"), (jax.nn.softmax, None)],
+    ids=["plain JAX", "unfused"],
+)
+def test_addends_may_be_sharded_unlike_the_product(activation, implementation):
+    def ours(a, b, bias, residual):
+        return pk.matmul(
+            a, b, bias=bias, activation=activation, residual=residual, implementation=implementation
+        )
+
+    def plain(a, b, bias, residual):
+        return activation(a @ b + bias[None]) + residual
+
+    args, specs = normal((8, 4), (4, 16), (16,), (8, 16)), [P("data"), P(), P("data"), P("model", "data")]
+    check(cpu_mesh("explicit"), ours, plain, args, specs)
+
+
 def test_a_weight_may_be_marked_as_reduced():
     def product(x, weight):
         return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))
@@ -204,6 +230,21 @@ def test_inside_shard_map_replicated_inputs_get_summed_gradients(name, check_vma
     specs = (*[P("data")] * split, *[P()] * (len(operation.shapes) - split))
     fn = jax.shard_map(operation.ours, in_specs=specs, out_specs=P("data"), check_vma=check_vma)
     assert check(cpu_mesh("explicit"), fn, operation.plain, operation.operands(), specs) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_inside_shard_map_each_device_runs_its_own_experts(implementation):
+    def ours(x, weights):
+        return pk.ragged_dot(x, weights, np.int32([3, 5]), implementation=implementation)
+
+    def plain(x, weights):
+        return jnp.concatenate(
+            [jax.lax.ragged_dot(x, own, np.int32([3, 5])) for own in jnp.split(weights, 2)]
+        )
+
+    specs = P(), P("data")
+    fn = jax.shard_map(ours, in_specs=specs, out_specs=P("data"))
+    assert check(cpu_mesh("explicit"), fn, plain, normal((8, 4), (4, 4, 16)), specs) == {"all-reduce"}
 
 
 @offline.needs_cuda_compiler

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.integration.operations import OPERATIONS
+from tests.integration.operations import OPERATIONS, plain_attention
 from tests.support.comparing import assert_close, normal, with_gradients
 from tests.support.programs import kernel_calls
 
@@ -83,11 +83,37 @@ def test_vmap_over_masks_lengths_and_keys_equals_a_loop():
     assert_close(jax.vmap(attend)(*args), np.stack([attend(*each) for each in zip(*args, strict=True)]))
 
 
-def test_vmap_over_group_sizes():
+@pytest.mark.quick
+def test_the_gradient_of_vmap_over_lengths_in_plain_jax():
+    def attend(x, length):
+        return pk.flash_attention(x, x, x, key_value_seq_lengths=length, implementation="xla")
+
+    def plain(x, length):
+        bias = jnp.where(jnp.arange(8) < length[0], 0.0, -jnp.inf)
+        return plain_attention(x, x, x, bias[None, None, None], is_causal=False)
+
+    def gradients(fn):
+        mapped, lengths = jax.vmap(jax.vmap(fn, (None, 0))), np.int32([[[3], [8]], [[5], [1]]])
+        return jax.jit(with_gradients(lambda x: mapped(x, lengths)))(*normal((2, 1, 8, 2, 8)))
+
+    assert_close(gradients(attend), gradients(plain))
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_vmap_over_group_sizes(implementation):
     lhs, rhs = OPERATIONS["ragged_dot"].operands()
     sizes = np.array([[3, 0, 5], [1, 6, 0]], np.int32)
     want = np.stack([jax.lax.ragged_dot(lhs, rhs, each) for each in sizes])
-    assert_close(jax.vmap(pk.ragged_dot, (None, None, 0))(lhs, rhs, sizes), want)
+    ours = functools.partial(pk.ragged_dot, implementation=implementation)
+    assert_close(jax.vmap(ours, (None, None, 0))(lhs, rhs, sizes), want)
+
+
+@pytest.mark.quick
+def test_the_hessian_of_ragged_dot_in_plain_jax():
+    def hessian(fn):
+        return jax.hessian(lambda *args: jnp.sin(fn(*args)).sum(0)[:2], argnums=(0, 1))
+
+    assert_transforms_alike(OPERATIONS["ragged_dot"], hessian, implementation="xla")
 
 
 def test_jacrev_through_scan_cond_and_checkpoint(operation):

@@ -1,0 +1,83 @@
+"""XLA's ragged product, under every transformation.
+
+JAX's own refuses `vmap` unless it maps all three operands, and so refuses `jacrev` and `hessian` too.
+Operands are named by their axes: the groups `g` share out the rows `m`, as in "mk" times "gkn" gives "mn".
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_kernels.dispatch.sharding import vary_together
+
+type Axes = tuple[str, str, str]
+"""Of lhs, rhs and the result, which has any groups first and then lhs's axis. Only rhs may have groups."""
+
+_ragged_p = Primitive("ragged_product")
+
+
+def product(
+    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
+) -> jax.Array:
+    return _ragged_p.bind(*vary_together((lhs, rhs, sizes)), axes=axes, precision=precision, dtype=dtype)
+
+
+def _compute(
+    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
+) -> jax.Array:
+    lhs_axes, rhs_axes, _ = axes
+    (summed,) = set(lhs_axes) & set(rhs_axes)
+    numbers = lax.RaggedDotDimensionNumbers(
+        (([lhs_axes.index(summed)], [rhs_axes.index(summed)]), ([], [])),
+        lhs_ragged_dimensions=[lhs_axes.index("m")],
+        rhs_group_dimensions=[0] if "g" in rhs_axes else [],
+    )
+    return lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, dtype)
+
+
+def _result_type(lhs: Any, rhs: Any, sizes: Any, *, axes: Axes, precision: Any, dtype: jnp.dtype) -> Any:
+    lengths = dict(zip(f"{axes[0]}{axes[1]}g", (*lhs.shape, *rhs.shape, *sizes.shape), strict=True))
+    shape = tuple(lengths[axis] for axis in axes[2])
+    return lhs.update(shape=shape, dtype=dtype, weak_type=False, sharding=lhs.sharding.update(spec=jax.P()))
+
+
+def _transpose(
+    cotangent: Any, lhs: Any, rhs: Any, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
+) -> list[jax.Array | None]:
+    """The cotangent of either factor is the product of the result's and the other factor."""
+    side = int(ad.is_undefined_primal(rhs))
+    factors, wanted = (lhs, rhs), axes[side]
+    pairs = [(ad.instantiate_zeros(cotangent), axes[2]), (factors[1 - side], axes[1 - side])]
+    (left, left_axes), (right, right_axes) = sorted(pairs, key=lambda pair: wanted[-1] in pair[1])
+    found = product(
+        left, right, sizes, axes=(left_axes, right_axes, wanted), precision=precision, dtype=dtype
+    )
+    return [found.astype(factors[side].aval.dtype) if index == side else None for index in range(3)]
+
+
+def _map(operands: Sequence[jax.Array], axes_in: Sequence[int | None], **options: Any) -> Any:
+    pairs = enumerate(zip(operands, axes_in, strict=True))
+    mapped = {index: jnp.moveaxis(x, axis, 0) for index, (x, axis) in pairs if axis is not None}
+
+    def one(own: dict[int, jax.Array]) -> jax.Array:
+        return product(*(own.get(index, x) for index, x in enumerate(operands)), **options)
+
+    return lax.map(one, mapped), 0
+
+
+_ragged_p.def_impl(_compute)
+_ragged_p.def_abstract_eval(_result_type)
+mlir.register_lowering(_ragged_p, mlir.lower_fun(_compute, multiple_results=False))
+ad.defjvp(
+    _ragged_p,
+    lambda tangent, lhs, rhs, sizes, **options: product(tangent, rhs, sizes, **options),
+    lambda tangent, lhs, rhs, sizes, **options: product(lhs, tangent, sizes, **options),
+    None,
+)
+ad.primitive_transposes[_ragged_p] = _transpose
+batching.primitive_batchers[_ragged_p] = _map
