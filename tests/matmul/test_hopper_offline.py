@@ -218,3 +218,15 @@ def test_by_name_it_says_why_it_cannot_run(a, options, reason):
         lower_for(
             functools.partial(pk.matmul, implementation="hopper", **options), a, array(8, 8, dtype=a.dtype)
         )
+
+
+@needs_cuda_compiler
+def test_equal_layers_are_compiled_once():
+    def model(x, weight):
+        for _ in range(32):
+            x = pk.matmul(x, weight)
+        return x
+
+    report = compile_for_gpu(model, array(200, 64), array(64, 64))
+    assert report.hlo.count('custom_call_target="mosaic_gpu') == 32
+    assert report.ptx.count(".entry") == 1
