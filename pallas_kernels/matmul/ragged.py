@@ -18,26 +18,29 @@ from pallas_kernels.dispatch.sharding import vary_together
 type Axes = tuple[str, str, str]
 """Of lhs, rhs and the result, which has any groups first and then lhs's axis. Only rhs may have groups."""
 
-_ragged_p = Primitive("ragged_product")
+ragged_p = Primitive("ragged_product")
 
 
 def product(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
-    return _ragged_p.bind(*vary_together((lhs, rhs, sizes)), axes=axes, precision=precision, dtype=dtype)
+    return ragged_p.bind(*vary_together((lhs, rhs, sizes)), axes=axes, precision=precision, dtype=dtype)
+
+
+def dimension_numbers(axes: Axes) -> lax.RaggedDotDimensionNumbers:
+    lhs_axes, rhs_axes, _ = axes
+    (summed,) = set(lhs_axes) & set(rhs_axes)
+    return lax.RaggedDotDimensionNumbers(
+        (([lhs_axes.index(summed)], [rhs_axes.index(summed)]), ([], [])),
+        lhs_ragged_dimensions=[lhs_axes.index("m")],
+        rhs_group_dimensions=[0] if "g" in rhs_axes else [],
+    )
 
 
 def _compute(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
-    lhs_axes, rhs_axes, _ = axes
-    (summed,) = set(lhs_axes) & set(rhs_axes)
-    numbers = lax.RaggedDotDimensionNumbers(
-        (([lhs_axes.index(summed)], [rhs_axes.index(summed)]), ([], [])),
-        lhs_ragged_dimensions=[lhs_axes.index("m")],
-        rhs_group_dimensions=[0] if "g" in rhs_axes else [],
-    )
-    return lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, dtype)
+    return lax.ragged_dot_general(lhs, rhs, sizes, dimension_numbers(axes), precision, dtype)
 
 
 def _result_type(lhs: Any, rhs: Any, sizes: Any, *, axes: Axes, precision: Any, dtype: jnp.dtype) -> Any:
@@ -70,14 +73,14 @@ def _map(operands: Sequence[jax.Array], axes_in: Sequence[int | None], **options
     return lax.map(one, mapped), 0
 
 
-_ragged_p.def_impl(_compute)
-_ragged_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_ragged_p, mlir.lower_fun(_compute, multiple_results=False))
+ragged_p.def_impl(_compute)
+ragged_p.def_abstract_eval(_result_type)
+mlir.register_lowering(ragged_p, mlir.lower_fun(_compute, multiple_results=False))
 ad.defjvp(
-    _ragged_p,
+    ragged_p,
     lambda tangent, lhs, rhs, sizes, **options: product(tangent, rhs, sizes, **options),
     lambda tangent, lhs, rhs, sizes, **options: product(lhs, tangent, sizes, **options),
     None,
 )
-ad.primitive_transposes[_ragged_p] = _transpose
-batching.primitive_batchers[_ragged_p] = _map
+ad.primitive_transposes[ragged_p] = _transpose
+batching.primitive_batchers[ragged_p] = _map

@@ -15,6 +15,7 @@ from jax.extend import core
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.primitive import kernel_p
 from pallas_kernels.hardware.chip import Chip
+from pallas_kernels.matmul import ragged
 from pallas_kernels.matmul.problem import MatmulProblem
 from pallas_kernels.preflight import rules
 from pallas_kernels.preflight.costs import Product
@@ -116,7 +117,7 @@ class Walk:
             if _has_weights_on_the_left(step, product, operands):
                 return [self._product(step, product.transposed(), operands[::-1], site, (numbers, "swapped"))]
             return [self._product(step, product, operands, site, numbers)]
-        if name == "ragged_dot_general":
+        if name == "ragged_dot_general" or step.primitive is ragged.ragged_p:
             return [self._product(step, _ragged_product(step), operands[:2], site, None)]
         if inner := list(_inner_jaxprs(step)) if name not in ("pallas_call", "core_map") else []:
             if name in ("scan", "while"):
@@ -220,7 +221,7 @@ def _inner_jaxprs(step: core.JaxprEqn) -> Iterator[core.Jaxpr]:
 
 
 def _ragged_product(step: core.JaxprEqn) -> Product:
-    numbers = step.params["ragged_dot_dimension_numbers"]
+    numbers = step.params.get("ragged_dot_dimension_numbers") or ragged.dimension_numbers(step.params["axes"])
     product = _plain_product(step, numbers.dot_dimension_numbers)
     rhs: Any = step.invars[1].aval
     groups = max(1, math.prod(rhs.shape[axis] for axis in numbers.rhs_group_dimensions))

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 
@@ -109,9 +110,12 @@ def test_advice_suits_the_chip_and_the_algorithm():
     assert not pk.preflight_gemm(8192, 4096, 4096, "float32", precision=one_pass, chip="H100")
 
 
-def test_a_plain_ragged_product_counts_its_rows_by_group():
+@pytest.mark.parametrize(
+    "product", [jax.lax.ragged_dot, functools.partial(pk.ragged_dot, implementation="xla")]
+)
+def test_a_plain_ragged_product_counts_its_rows_by_group(product):
     arguments = array(64, 4099), array(8, 4099, 4096), array(8, dtype="int32")
-    messages = {x.kind: x.message for x in pk.preflight(jax.lax.ragged_dot, *arguments, chip="H100")}
+    messages = {x.kind: x.message for x in pk.preflight(product, *arguments, chip="H100")}
     assert "[64, 4099] @ [4099, 4096]" in messages["unaligned"]
     assert "only 8 rows for each group" in messages["few_rows"]
 
