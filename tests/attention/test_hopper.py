@@ -141,6 +141,17 @@ def test_wider_heads_are_refused_with_the_reason():
         offline.lower_for(*training_step(dim=512, implementation="hopper"))
 
 
+def test_float16_gradients_with_a_traced_scale_go_to_a_kernel_that_cannot_overflow(caplog):
+    def loss(x, scale):
+        return pk.flash_attention(x, x, x, scale=scale).sum()
+
+    x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.float16)
+    with offline.pretending("H100"):
+        calls = pk.explain(jax.value_and_grad(loss), x, jax.ShapeDtypeStruct((), jnp.float32))
+    assert [call.implementation for call in calls] == ["hopper", "triton"]
+    assert "pass scale as a Python number" in caplog.text
+
+
 def test_few_key_heads_are_shared_out_to_fill_the_chip():
     backward = choices(heads=64, kv_heads=1, is_causal=True)[1]
     assert backward.config.group_splits * 2 * (2048 // 128) >= backward.chip.cores

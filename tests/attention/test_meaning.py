@@ -174,6 +174,17 @@ def test_dropout_depends_on_key_and_position_alone(implementation):
     np.testing.assert_array_equal(last_rows, whole[:1, :, 100:])
 
 
+@pytest.mark.parametrize("implementation", [None, "triton"])
+def test_float16_gradients_that_fit_only_once_they_are_scaled(implementation):
+    case = Case(inputs(heads=1, dtype=np.float16) | {"scale": np.array(2.0**-10, np.float32)})
+    case.arguments["query"] *= 128
+    d_out, d_lse = case.cotangents
+    case.cotangents = d_out * 512, d_lse
+    assert np.abs(case.expected[0]["key"]).max() * 2**10 > np.finfo(np.float16).max
+    results = case.runner(implementation)()
+    case.assert_close({"key": results["key"]})
+
+
 def test_it_equals_jax_nn_on_rows_that_see_a_key():
     arrays = inputs(2, 20, 24, heads=4, kv_heads=2, dim=8, dtype=np.float32)
     arrays |= {"bias": normal((4, 20, 24)), "mask": (normal((20, 24)) > -1) | np.eye(20, 24, dtype=bool)}

@@ -85,6 +85,11 @@ class _Decode(_HopperKernel[DecodeConfig]):
 class _Backward(_HopperKernel[BackwardConfig]):
     pass_name = "backward"
 
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        if problem.scale is None and problem.dtype == jnp.float16:  # They are stored before they are scaled.
+            return "its float16 gradients could overflow with a traced scale; pass scale as a Python number"
+        return super().refusal(problem, chip)
+
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[BackwardConfig]:
         return configs.backward_configs(problem, chip)
 
