@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ class Job:
     entrants: tuple[int, ...] | None = None
     deadline: float = math.inf
     so_far: Outcome | None = None
-    """What an earlier attempt found. It stands if there is no time for this one."""
+    """What an earlier attempt found. It stands if this one has no time, or finds nothing."""
 
 
 def questions_of(call: Call, implementation: str | None) -> list[Question]:
@@ -40,7 +41,7 @@ def questions_of(call: Call, implementation: str | None) -> list[Question]:
 def run_job(job: Job, link: Link) -> Outcome:
     question = next(each for each in questions_of(job.call, job.implementation) if each.name == job.name)
     if time.monotonic() >= job.deadline:
-        return job.so_far or Outcome.of(question, status="skipped")
+        return Outcome.of(question, status="skipped")
     return Search(question, job.search, link, job.banned, job.entrants, job.deadline).run(job.threads)
 
 
@@ -73,7 +74,7 @@ class Sweep:
         """Each outcome as it comes, already saved."""
         deadline = time.monotonic() + self.budget_seconds
         calls = {question.name: call for question, call in self._found}
-        threads = max(2, usable_cores() // max(1, self.workers))
+        threads = _threads(self.workers)
         contests: dict[str, Contest] = {}
         jobs: list[Job] = []
         for question in self.questions:
@@ -93,14 +94,18 @@ class Sweep:
         for finished in pool.run():
             job, contest = finished.job, contests[finished.job.name]
             if workers > len(self.devices) and _may_lack_memory(finished):
-                crowded_out.append(dataclasses.replace(job, so_far=_usable_part(finished, contest.question)))
+                so_far = _usable_part(finished, contest.question)
+                crowded_out.append(
+                    dataclasses.replace(job, so_far=so_far, threads=_threads(len(self.devices)))
+                )
                 continue
             if finished.failure and (again := _next_attempt(finished)):
                 pool.jobs.appendleft(again)
                 continue
-            failed = Outcome.of(contest.question, status="failed", reason=finished.failure or "")
-            if finalists := contest.add(finished.value or failed):
-                pool.jobs.appendleft(dataclasses.replace(job, entrants=finalists, deadline=math.inf))
+            found = finished.value or Outcome.of(contest.question, status="failed", reason=finished.failure)
+            if finalists := contest.add(found if found.winner else job.so_far or found):
+                final = dataclasses.replace(job, entrants=finalists, deadline=math.inf, so_far=None)
+                pool.jobs.appendleft(final)
             elif outcome := contest.outcome:
                 if outcome.winner:
                     self.results.save([outcome.result()])
@@ -109,22 +114,30 @@ class Sweep:
             yield from self._run_jobs(crowded_out, contests, workers=len(self.devices))
 
 
+def _threads(workers: int) -> int:
+    return max(2, usable_cores() // max(1, workers))
+
+
 def _may_lack_memory(finished: Finished[Job]) -> bool:
     """Other workers may have held it. A library that cannot start for want of memory does not say so."""
-    reasons = (
-        [trial.verdict for trial in finished.value.trials] if finished.value else [finished.failure or ""]
-    )
+    trials = finished.value.trials if finished.value else ()
+    if any(trial.is_library and trial.verdict.startswith("did not compile") for trial in trials):
+        return True  # XLA autotunes on the device while it compiles.
     return any(
-        "RESOURCE_EXHAUSTED" in reason or reason.startswith("failed to run")
-        for reason in reasons
+        re.search("RESOURCE_EXHAUSTED|OUT_OF_MEMORY|^failed to run", reason)
+        for reason in [finished.failure or "", *(trial.verdict for trial in trials)]
         if "Shared memory size limit" not in reason  # XLA's words for a kernel that never fits.
     )
 
 
 def _usable_part(finished: Finished[Job], question: Question) -> Outcome | None:
-    """A search that timed the default cannot do harm. As a quick one, it does not stop a later grid."""
+    """A search does no harm if it timed the default, or is a heat, whose final will.
+
+    As a quick one, it does not stop a later grid.
+    """
     trials, default = finished.value.trials if finished.value else (), kernel_name(question.kernels[0])
-    if any(trial.kernel == default and trial.is_default and trial.microseconds for trial in trials):
+    deciding = [trial for trial in trials if trial.kernel == default and trial.is_default] or trials
+    if any(trial.microseconds for trial in deciding):
         return dataclasses.replace(finished.value, search="quick")
     return None
 

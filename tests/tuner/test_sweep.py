@@ -78,6 +78,37 @@ def test_with_no_time_to_try_again_a_search_that_timed_the_default_is_kept(crowd
     assert (outcome.status, [result.search for result in store.user().results()]) == (status, stored)
 
 
+def test_with_no_time_to_try_again_a_heat_still_sends_its_best_to_the_final(crowd, monkeypatch):
+    monkeypatch.setattr(heats, "HEAT_SIZE", 2)
+    call = DoublingCall(rows=8, behaviours=(10, 5, 6, 8, 7))
+    (outcome,) = Sweep(calls=[call], results=store.user(), workers=4, budget_seconds=50).run()
+    assert (crowd.sizes, outcome.winner.microseconds, outcome.search) == ([4, 1], 5, "quick")
+
+
+def test_a_second_attempt_that_fails_leaves_the_first_ones_winner(crowd, monkeypatch):
+    def sample(problem, key, original=Doubling.sample):
+        if len(crowd.sizes) == 2:
+            raise RuntimeError("the device is lost")
+        return original(problem, key)
+
+    monkeypatch.setattr(Doubling, "sample", sample)
+    call = DoublingCall(rows=8, behaviours=(10, 8, 9))
+    (outcome,) = Sweep(calls=[call], results=store.user(), workers=4).run()
+    assert (crowd.sizes, outcome.winner.microseconds, outcome.search) == ([4, 1], 9, "quick")
+
+
+def test_a_library_that_does_not_compile_among_other_workers_is_tried_alone(crowd, fake, monkeypatch):
+    def run(*arguments, original=fake.LIBRARY.run):
+        if len(crowd.sizes) == 1:
+            raise jax.errors.JaxRuntimeError("INTERNAL: Failed to initialize BLAS support")
+        return original(*arguments)
+
+    monkeypatch.setattr(fake.LIBRARY, "run", run)
+    call = DoublingCall(rows=8, behaviours=(30, 25))
+    (outcome,) = Sweep(calls=[call], results=store.user(), workers=4).run()
+    assert (crowd.sizes, outcome.winner.is_library) == ([4, 1], True)
+
+
 def test_a_kernel_with_too_much_shared_memory_is_not_tried_again(crowd):
     crowd.message = "Shared memory size limit exceeded: requested 131072, available: 101376"
     (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=store.user(), workers=4).run()
