@@ -70,6 +70,7 @@ def _lower_without_explicit_axes(
 ) -> Any:
     again = functools.partial(bind, call)
     if not _is_per_device(ctx):
+        ctx = _with_mesh(ctx)
         obstacle = _obstacle_to_partitioning(ctx, call, chip)
         if obstacle is None:
             if call.recorder is not None:
@@ -115,6 +116,16 @@ def _is_per_device(ctx: mlir.LoweringRuleContext) -> bool:
     if hasattr(context, "manual_axes"):
         return set(context.manual_axes) == set(context.mesh.axis_names)
     return getattr(context, "num_devices", 1) == 1
+
+
+def _with_mesh(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """Under `jax.set_mesh`, a program that shards no array has all the devices, but JAX gives it no mesh."""
+    context: Any = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes") or context.abstract_mesh is not None:
+        return ctx
+    mesh = sharding.mesh_of(ctx.avals_in)
+    context = dataclasses.replace(context, abstract_mesh=None if mesh.empty else mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
 
 
 def _mesh(ctx: mlir.LoweringRuleContext) -> Any:

@@ -125,6 +125,16 @@ def test_sharded_arrays_need_neither_jit_nor_a_current_mesh(kind):
     assert [choice.problem.inputs["x"].shape for choice in record(toy, *placed)] == [(2, 8, 2, 2)]
 
 
+@pytest.mark.quick
+@every_mesh
+@pytest.mark.parametrize("implementation", [None, "triton"])
+def test_under_a_mesh_no_array_needs_to_be_placed_on_it(kind, implementation):
+    args = operands((4, 8, 8, 2), (4, 4, 2), (4, 8))
+    with jax.set_mesh(cpu_mesh(kind)):
+        got = jax.jit(functools.partial(toy, implementation=implementation))(*args)
+    np.testing.assert_allclose(got, reference(*args), rtol=1e-4, atol=1e-4)
+
+
 @every_mesh
 def test_a_sharded_program_can_be_exported(kind):
     mesh, args = cpu_mesh(kind), operands((4, 8, 8, 2), (4, 4, 2), (4, 8))
