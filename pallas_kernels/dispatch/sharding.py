@@ -65,7 +65,7 @@ class Split:
         return tuple(NamedSharding(self.mesh, spec) for spec in specs)
 
     @property
-    def _in_use(self) -> list[str]:
+    def in_use(self) -> list[str]:
         return [axis for axes in self._mesh_axes.values() for axis in axes]
 
     @property
@@ -85,7 +85,7 @@ class Split:
         for axis in _flat([entry]):
             parts = self._parts((*usable, axis))
             is_even = min(sizes) > 0 and all(size % parts == 0 or parts % size == 0 for size in sizes)
-            if axis not in self._in_use and is_even and parts <= max(sizes):
+            if axis not in self.in_use and is_even and parts <= max(sizes):
                 usable = (*usable, axis)
         return usable
 
@@ -111,7 +111,7 @@ class Split:
         for axis, index in self._short_axes(name, whole):
             zeros = jnp.zeros((*x.shape[:axis], whole[axis], *x.shape[axis + 1 :]), x.dtype)
             x = jax.lax.dynamic_update_slice_in_dim(zeros, x, index, axis)
-        summed = tuple(axis for axis in self._in_use if axis not in (*_flat(spec), *self._contracted_over))
+        summed = tuple(axis for axis in self.in_use if axis not in (*_flat(spec), *self._contracted_over))
         return jax.lax.psum(x, summed) if summed else x
 
 
@@ -151,13 +151,24 @@ def split_by_types(call: Call, types: Sequence[Any]) -> Split:
 
 
 def over_explicit_axes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
+    """A kernel must see one device's share, so every explicit axis becomes manual."""
     split = split_by_types(call, [jax.typeof(x) for x in operands])
+    return _over(split.mesh.explicit_axes, split, run, operands)
+
+
+def over_axes_in_use(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
+    """For plain JAX. It leaves the other explicit axes free for a `vmap` around it."""
+    split = split_by_types(call, [jax.typeof(x) for x in operands])
+    return _over(split.in_use, split, run, operands) if split.in_use else run(*operands)
+
+
+def _over(axes: Sequence[str], split: Split, run: Run, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return jax.shard_map(
         split.per_device(run),
         mesh=split.mesh,
         in_specs=split.in_specs,
         out_specs=split.out_specs,
-        axis_names=set(split.mesh.explicit_axes),
+        axis_names=set(axes),
         check_vma=False,
     )(*map(_resharded, operands, split.shardings(split.in_specs)))
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
 from pallas_kernels.dispatch.reverse_only import reverse_only
-from pallas_kernels.dispatch.sharding import align, to_meet, vary_together
+from pallas_kernels.dispatch.sharding import align, mesh_of, to_meet, vary_together
 from pallas_kernels.matmul import epilogue, xla
 from pallas_kernels.matmul.activation import trace_activation
 from pallas_kernels.matmul.gradients import Request, multiply
@@ -116,6 +116,9 @@ def evaluate(
         if x is not None
     }
     inputs |= addends if group_sizes is None else {"group_sizes": group_sizes[None]}
+    # The factors may belong to no mesh yet, beside an addend that does.
+    mesh = mesh_of([result, *map(jax.typeof, inputs.values())])
+    result = result.update(sharding=result.sharding.update(mesh=mesh))
     problem = MatmulProblem(
         operands=describe_operands(inputs | operands),
         lhs_axes=factors["lhs"].axes,

@@ -2,6 +2,7 @@
 
 JAX's own refuses `vmap` unless it maps all three operands, and so refuses `jacrev` and `hessian` too.
 Operands are named by their axes: the groups `g` share out the rows `m`, as in "mk" times "gkn" gives "mn".
+Axes that `vmap` adds come before those, in every operand.
 """
 
 from collections.abc import Sequence
@@ -27,25 +28,30 @@ def product(
     return ragged_p.bind(*vary_together((lhs, rhs, sizes)), axes=axes, precision=precision, dtype=dtype)
 
 
-def dimension_numbers(axes: Axes) -> lax.RaggedDotDimensionNumbers:
-    lhs_axes, rhs_axes, _ = axes
-    (summed,) = set(lhs_axes) & set(rhs_axes)
+def dimension_numbers(axes: Axes, mapped_axes: int) -> lax.RaggedDotDimensionNumbers:
+    (summed,) = set(axes[0]) & set(axes[1])
+    lhs, rhs = ({name: place for place, name in enumerate(names, mapped_axes)} for names in axes[:2])
+    mapped = list(range(mapped_axes))
     return lax.RaggedDotDimensionNumbers(
-        (([lhs_axes.index(summed)], [rhs_axes.index(summed)]), ([], [])),
-        lhs_ragged_dimensions=[lhs_axes.index("m")],
-        rhs_group_dimensions=[0] if "g" in rhs_axes else [],
+        (([lhs[summed]], [rhs[summed]]), (mapped, mapped)),
+        lhs_ragged_dimensions=[lhs["m"]],
+        rhs_group_dimensions=[rhs["g"]] if "g" in rhs else [],
     )
 
 
 def _compute(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
-    return lax.ragged_dot_general(lhs, rhs, sizes, dimension_numbers(axes), precision, dtype)
+    mapped_axes = sizes.ndim - 1
+    out = lax.ragged_dot_general(lhs, rhs, sizes, dimension_numbers(axes, mapped_axes), precision, dtype)
+    return jnp.moveaxis(out, 0, mapped_axes) if "g" in axes[2] else out
 
 
 def _result_type(lhs: Any, rhs: Any, sizes: Any, *, axes: Axes, precision: Any, dtype: jnp.dtype) -> Any:
-    lengths = dict(zip(f"{axes[0]}{axes[1]}g", (*lhs.shape, *rhs.shape, *sizes.shape), strict=True))
-    shape = tuple(lengths[axis] for axis in axes[2])
+    mapped = sizes.shape[:-1]
+    own = (length for x in (lhs, rhs, sizes) for length in x.shape[len(mapped) :])
+    lengths = dict(zip(f"{axes[0]}{axes[1]}g", own, strict=True))
+    shape = (*mapped, *(lengths[axis] for axis in axes[2]))
     return lhs.update(shape=shape, dtype=dtype, weak_type=False, sharding=lhs.sharding.update(spec=jax.P()))
 
 
@@ -64,13 +70,10 @@ def _transpose(
 
 
 def _map(operands: Sequence[jax.Array], axes_in: Sequence[int | None], **options: Any) -> Any:
-    pairs = enumerate(zip(operands, axes_in, strict=True))
-    mapped = {index: jnp.moveaxis(x, axis, 0) for index, (x, axis) in pairs if axis is not None}
-
-    def one(own: dict[int, jax.Array]) -> jax.Array:
-        return product(*(own.get(index, x) for index, x in enumerate(operands)), **options)
-
-    return lax.map(one, mapped), 0
+    pairs = list(zip(operands, axes_in, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    leading = (lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    return product(*leading, **options), 0
 
 
 ragged_p.def_impl(_compute)

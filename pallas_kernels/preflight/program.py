@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -221,9 +221,12 @@ def _inner_jaxprs(step: core.JaxprEqn) -> Iterator[core.Jaxpr]:
 
 
 def _ragged_product(step: core.JaxprEqn) -> Product:
-    numbers = step.params.get("ragged_dot_dimension_numbers") or ragged.dimension_numbers(step.params["axes"])
+    _, rhs, sizes = (cast(jax.core.ShapedArray, each.aval) for each in step.invars[:3])
+    if step.primitive is ragged.ragged_p:
+        numbers = ragged.dimension_numbers(step.params["axes"], sizes.ndim - 1)
+    else:
+        numbers = step.params["ragged_dot_dimension_numbers"]
     product = _plain_product(step, numbers.dot_dimension_numbers)
-    rhs: Any = step.invars[1].aval
     groups = max(1, math.prod(rhs.shape[axis] for axis in numbers.rhs_group_dimensions))
     return dataclasses.replace(product, n=product.n // groups, groups=groups)
 

@@ -189,6 +189,30 @@ def test_addends_may_be_sharded_unlike_the_product(activation, implementation):
     check(cpu_mesh("explicit"), ours, plain, args, specs)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_only_the_residual_may_be_on_the_mesh(implementation):
+    mesh, args = cpu_mesh("explicit"), normal((8, 4), (4, 16), (8, 16))
+    a, b, residual = jnp.asarray(args[0]), jnp.asarray(args[1]), *place(mesh, args[2:], [P("data")])
+    with jax.set_mesh(mesh):
+        got = jax.jit(functools.partial(pk.matmul, implementation=implementation))(a, b, residual=residual)
+    assert_close(got, args[0] @ args[1] + args[2])
+
+
+@both_kinds
+@pytest.mark.parametrize("name", ["flash_attention", "ragged_dot"])
+def test_vmap_over_a_sharded_axis_in_plain_jax_gathers_nothing(kind, name):
+    operation = OPERATIONS[name]
+    axes = (0, *[None] * (len(operation.shapes) - 1))
+    fns = (
+        jax.vmap(fn, axes)
+        for fn in (functools.partial(operation.ours, implementation="xla"), operation.plain)
+    )
+    args = normal((2, *operation.shapes[0]), *operation.shapes[1:])
+    assert check(cpu_mesh(kind), *fns, args, [P("data" if axis == 0 else None) for axis in axes]) == {
+        "all-reduce"
+    }
+
+
 def test_a_weight_may_be_marked_as_reduced():
     def product(x, weight):
         return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))

@@ -37,11 +37,7 @@ def attend(problem: AttentionProblem, inputs: Arrays, config: Any) -> Arrays:
         )
         return [outputs[name] for name in problem.outputs]
 
-    operands = [inputs[name] for name in call.input_names]
-    if sharding.mesh_of([jax.typeof(x) for x in operands]).explicit_axes:
-        outputs = sharding.over_explicit_axes(call, on_one_device, *operands)
-    else:
-        outputs = on_one_device(*operands)
+    outputs = sharding.over_axes_in_use(call, on_one_device, *(inputs[name] for name in call.input_names))
     return dict(zip(problem.outputs, outputs, strict=True))
 
 

@@ -115,12 +115,13 @@ class Tiling:
 
     def _product(self, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
         """A group's heads are rows of one product. 16-bit operands widen exactly, even as TF32."""
-        batch, heads, queries, width = lhs.shape
-        grouped = lhs.reshape(batch, self.problem.kv_heads, self.problem.group * queries, width)
+        (batch, heads, queries, width), kv_heads, group = lhs.shape, self.problem.kv_heads, self.problem.group
+        # Where `vmap` maps an explicit mesh axis, JAX lets a reshape split or merge, but not do both.
+        grouped = lhs.reshape(batch, kv_heads, group, queries, width).reshape(batch, kv_heads, -1, width)
         numbers: Any = (((3,), (contracted,)), ((0, 1), (0, 1)))
         precision = self.problem.precision or "default"
         product = lax.dot_general(grouped.astype(self.dtype), rhs.astype(self.dtype), numbers, precision)
-        return product.reshape(batch, heads, queries, product.shape[3])
+        return product.reshape(batch, kv_heads, group, queries, -1).reshape(batch, heads, queries, -1)
 
 
 @jax.custom_batching.custom_vmap
