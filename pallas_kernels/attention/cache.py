@@ -52,6 +52,11 @@ class CachedAttention(AttentionProblem):
         return name.endswith("_scale") or super().broadcasts(name)
 
     @property
+    def is_consistent(self) -> bool:
+        scales = (spec for name, spec in self.operands if name.endswith("_scale"))
+        return super().is_consistent and all(spec.shape[2] in (1, self.kv_heads) for spec in scales)
+
+    @property
     def bytes_moved(self) -> float:
         """Of a pool, only as many pages as the table can name."""
         return super(CachedAttention, self._resized(plain(self))).bytes_moved

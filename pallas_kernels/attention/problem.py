@@ -141,6 +141,10 @@ class AttentionProblem(CheckedProblem):
     def broadcasts(self, name: str) -> bool:
         return name in self.side_operands
 
+    @property
+    def is_consistent(self) -> bool:
+        return self.inputs["key"].shape[:3] == self.inputs["value"].shape[:3]
+
     def forward_pass(self) -> Self:
         """The pass that gives this one its output and statistics."""
         inputs = {name: self.inputs[name] for name in (*MAIN_OPERANDS, *self.side_operands)}

@@ -93,6 +93,8 @@ def _fold_along(problem: Problem, label: str, mapped: set[str], count: int) -> _
             transposed += _bytes(operands[name])
 
     folded = problem.with_operands(operands)
+    if not folded.is_consistent:
+        return None
     for name, spec in problem.outputs.items():
         axis = problem.axes(name).index(label)
         if folded.outputs[name].shape != _resized(spec, axis, count * spec.shape[axis]).shape:

@@ -68,6 +68,11 @@ class Problem(abc.ABC):
         """Whether kernels take this input with size 1 along a labelled axis on which others are longer."""
         return False
 
+    @property
+    def is_consistent(self) -> bool:
+        """Whether inputs that belong together still fit each other, after `vmap` has resized some of them."""
+        return True
+
     def around_sum(
         self, inputs: Arrays, run: Callable[[Self, Arrays], Arrays], add_up: Callable[[jax.Array], jax.Array]
     ) -> Arrays:

@@ -87,7 +87,7 @@ def _merged(problem: MatmulProblem, name: str, role: Role) -> list[str]:
     """The axes of an operand that become its axis `role`."""
     labels = [label for label in problem.in_role(role) if label in problem.labels(name)]
     if role == "batch" and problem.role("batch") not in _roles(problem, name):
-        return ["batch"]  # It counts as rows, so here it has size 1.
+        return ["batch", *labels]  # It counts as rows, so here it has size 1.
     return labels
 
 

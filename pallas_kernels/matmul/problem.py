@@ -27,6 +27,7 @@ from jax import lax
 from pallas_kernels.dispatch.checks import CheckedProblem, Checks
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.quantized import count_blocks
 
 type Role = Literal["batch", "group", "m", "n", "k"]
 type Labels = tuple[str, ...]
@@ -100,7 +101,9 @@ class MatmulProblem(CheckedProblem):
         """Whether `vmap` mapped only the rows, so that one tall product can replace many short ones."""
         mapped = {name for name, spec in self.operands if spec.shape[0] != 1}
         others = set(self.lhs_axes[1:]) & set(self.rhs_axes) & set(self.out_axes)
-        rows_lead = self.lhs_axes[-1] not in self.out_axes and not others and self.ragged is None
+        # The flat problem must give the same answer, and it no longer shows axes of size 1.
+        has_batch = any(self.sizes[label] != 1 for label in others)
+        rows_lead = not (self.lhs_transposed or has_batch or self.ragged)
         return rows_lead and "lhs" in mapped and mapped <= {"lhs", "lhs_scale", "residual"}
 
     def in_role(self, role: Role) -> Labels:
@@ -207,6 +210,20 @@ class MatmulProblem(CheckedProblem):
 
     def broadcasts(self, name: str) -> bool:
         return True
+
+    @property
+    def is_consistent(self) -> bool:
+        """A factor is shared only along "batch", and has no more scales than blocks."""
+        inputs = self.inputs
+        for factor in ("lhs", *self.rhs_names):
+            shape = inputs[factor].shape
+            if shape[1:] != tuple(self.sizes[label] for label in self.labels(factor)[1:]):
+                return False
+            if block := self.block(factor):
+                counts = zip(inputs[f"{factor}_scale"].shape, count_blocks(shape, block), strict=True)
+                if any(count not in (1, blocks) for count, blocks in counts):
+                    return False
+        return not self.has("up_scale") or inputs["up_scale"].shape[1:] == inputs["rhs_scale"].shape[1:]
 
     def scale_depth(self, factor: str) -> int | None:
         """In a flat problem, how many k share a scale. None if all do, or if there is no scale."""

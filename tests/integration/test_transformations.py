@@ -83,6 +83,45 @@ def test_vmap_over_masks_lengths_and_keys_equals_a_loop():
     assert_close(jax.vmap(attend)(*args), np.stack([attend(*each) for each in zip(*args, strict=True)]))
 
 
+def _with_one_key_head(key, value):
+    return pk.flash_attention(normal((2, 1, 2, 8))[0], key, value)
+
+
+def _paged(values, scale):
+    pages = pk.Quantized((20 * values).astype(jnp.int8), scale, values.shape)
+    return pk.paged_attention(normal((2, 1, 4, 8))[0], pages, pages, np.int32([[0], [1]]), np.int32([3, 8]))
+
+
+def _quantized_product(values, scale):
+    return pk.matmul(normal((4, 8))[0], pk.Quantized((20 * values).astype(jnp.int8), scale, (4, 3)))
+
+
+@pytest.mark.parametrize("mapped", [0, 1])
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (_with_one_key_head, [(2, 8, 1, 8), (2, 8, 1, 32)]),
+        (_paged, [(2, 8, 2, 8), (1, 1, 1, 1)]),
+        (_quantized_product, [(8, 6), (2, 2)]),
+    ],
+    ids=["key and value", "pages and their scale", "a weight and its scales"],
+)
+def test_vmap_over_one_of_two_operands_that_belong_together(fn, shapes, mapped):
+    args = normal(*((3, *shape) if index == mapped else shape for index, shape in enumerate(shapes)))
+
+    def one(x):
+        return fn(*(x if index == mapped else jnp.asarray(each) for index, each in enumerate(args)))
+
+    assert_close(jax.jit(jax.vmap(one))(args[mapped]), jax.lax.map(one, args[mapped]))
+
+
+@pytest.mark.parametrize("implementation", [None, "triton"])
+def test_vmap_over_rows_beside_a_shared_batch_of_one(implementation):
+    ours = functools.partial(pk.matmul, precision="highest", implementation=implementation)
+    a, b = normal((3, 1, 4, 16), (1, 16, 8))
+    assert_close(jax.jit(jax.vmap(ours, (0, None)))(a, b), a @ b)
+
+
 @pytest.mark.quick
 def test_the_gradient_of_vmap_over_lengths_in_plain_jax():
     def attend(x, length):
