@@ -28,6 +28,10 @@ def fused(m, n, k, activation=jax.nn.gelu, dtype="bfloat16", **options):
     return plain(m, n, k, dtype, activation=activation, **addends, **options)
 
 
+def biased(m, n, k):
+    return plain(m, n, k, activation=jax.nn.gelu, bias=normal((n,)))
+
+
 def gated(m, n, k, convert=lambda w: w, dtype="bfloat16"):
     return products.gated(normal((m, k), dtype), *(convert(weights(k, n, dtype, seed)) for seed in (1, 2)))
 
@@ -58,11 +62,19 @@ def ragged(m, n, k, sizes):
 def tile(block_m, block_n, consumers=2, **knobs):
     """Knobs for one kind of kernel. What is not named is off."""
     off = {"ping_pong": False, "cluster_m": 1, "cluster_n": 1, "splits": 1, "defers_stores": False}
-    return {**off, "unpacks": False, "block_m": block_m, "block_n": block_n, "consumers": consumers, **knobs}
+    off |= {"unpacks": False, "swaps": False}
+    return {**off, "block_m": block_m, "block_n": block_n, "consumers": consumers, **knobs}
 
 
 def unpacking(block_m, consumers=2, **knobs):
     return tile(block_m, 128, consumers, unpacks=True, **knobs)
+
+
+def swapping(block_n, consumers=2, **knobs):
+    """Its height is the cost model's choice."""
+    return {
+        name: x for name, x in tile(0, block_n, consumers, swaps=True, **knobs).items() if name != "block_m"
+    }
 
 
 def case(name, build, knobs, *marks):
@@ -79,6 +91,14 @@ VARIANTS = [
     case("float8-blocks", lambda: float8(136, 136, 272, (1, 128), (128, 128)), tile(64, 128, 1)),
     case("float8-rows", lambda: float8(72, 72, 144, (1, None), (1, None), E5M2), tile(64, 64, 1)),
     case("int4", lambda: packed(13, 160, 640, "int4", 128), unpacking(16)),
+    case("swapped", lambda: biased(150, 264, 136), swapping(256, defers_stores=True), quick),
+    case("swapped-odd-sides", lambda: stored(67, 99, 75, NT), swapping(64, 1, cluster_m=2), slow),
+    case("swapped-waves", lambda: biased(4917, 2104, 520), swapping(128, ping_pong=True, cluster_m=2), gpu),
+    case("swapped-three", lambda: plain(1794, 4672, 200, "float16"), swapping(192, 3), gpu),
+    case("swapped-gated", lambda: gated(150, 200, 136), swapping(128), slow),
+    case("swapped-gated-waves", lambda: gated(2100, 1096, 264), swapping(64, ping_pong=True), gpu),
+    case("swapped-float8", lambda: float8(150, 136, 272, (1, None), (1, None)), swapping(128), slow),
+    case("swapped-one-row", lambda: biased(1, 520, 328), swapping(128), slow),
     case("wide", lambda: plain(1000, 2056, 520), tile(128, 256, cluster_m=2, defers_stores=True), gpu),
     case("many-rounds", lambda: fused(4100, 2104, 136), tile(128, 192, ping_pong=True, cluster_n=2), gpu),
     case("part-chunk-at-the-edge", lambda: plain(300, 104, 200), tile(128, 96, cluster_m=2), gpu),
@@ -86,6 +106,7 @@ VARIANTS = [
     case("many-deferred", lambda: plain(4100, 2099, 72), tile(128, 128, defers_stores=True), gpu),
     case("tall", lambda: stored(600, 264, 200, TN), tile(256, 192, cluster_n=2), slow),
     case("part-chunk", lambda: plain(300, 520, 200, "float16"), tile(128, 208, ping_pong=True), slow),
+    case("both-edges", lambda: stored(131, 137, 72, NT), tile(64, 64, 1, cluster_n=2), slow),
     case("part-chunk-nt", lambda: stored(300, 520, 200, NT), tile(128, 160, cluster_m=2), slow),
     case("three", lambda: fused(400, 264, 200, preferred_element_type="float32"), tile(192, 128, 3), slow),
     case(
@@ -130,6 +151,7 @@ def test_each_kind_of_kernel(build, knobs):
 SMALL = dict.fromkeys(("forward", "lhs_gradient", "rhs_gradient"), tile(64, 64, 1))
 PING_PONG = dict.fromkeys(SMALL, tile(128, 64, ping_pong=True, cluster_n=2))
 DEFERRING = dict.fromkeys(SMALL, tile(128, 128, defers_stores=True, cluster_m=2))
+SWAPPING = dict.fromkeys(("forward", "lhs_gradient"), swapping(128))
 
 
 def batched():
@@ -150,6 +172,8 @@ def batched():
             gpu,
         ),
         case("ragged-deferring", lambda: ragged(2999, 1027, 264, [1000, 0, 1300, 699]), DEFERRING, gpu),
+        case("ragged-swapped", lambda: ragged(150, 72, 40, [3, 0, 70, 64]), SWAPPING, slow),
+        case("ragged-swapped-waves", lambda: ragged(2999, 1027, 264, [1000, 0, 1300, 699]), SWAPPING, gpu),
         case("frozen-weights", lambda: packed(16, 256, 512, "int4", 128), None, slow),
     ],
 )

@@ -17,6 +17,7 @@ from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.hardware.chip import named
 from pallas_kernels.matmul.flat import flat_problem
+from pallas_kernels.matmul.hopper import cost
 from pallas_kernels.matmul.hopper.kernel import KERNEL
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan
@@ -125,6 +126,7 @@ CALLS = {
         array(8192, 4096),
         *[array(4096, 14336)] * 2,
     ),
+    "swapped": lambda: (pk.matmul, array(4917, 3584), array(3584, 4608)),
     "odd": lambda: (pk.matmul, array(8192, 768), array(768, 50257)),
     "deep": lambda: (pk.matmul, array(128, 14336), array(14336, 1024)),
     "ragged": lambda: (
@@ -187,6 +189,22 @@ def test_the_cost_model_keeps_most_of_the_chip_busy(m, n, k):
     choice = default_for(pk.matmul, array(m, k), array(k, n))
     plan = Plan(flat_problem(choice.problem), choice.config)
     assert schedule_of(plan).clusters(H100.cores) * plan.cluster >= H100.cores * 3 // 4
+
+
+@pytest.mark.parametrize("m", [900, 1500, 2300, 3333, 5001, 7777])
+def test_tiles_are_fitted_to_the_token_count(m):
+    """The last row of tiles and the last wave together leave under an eighth of the chip's work empty."""
+    choice = default_for(pk.matmul, array(m, 5120), array(5120, 3072))
+    config, plan = choice.config, Plan(flat_problem(choice.problem), choice.config)
+    paid = cost.rounds(plan, H100) * H100.cores * config.block_m * config.block_n / config.splits
+    assert m * 3072 >= 7 / 8 * paid
+
+
+@needs_cuda_compiler
+def test_the_tallest_tile_of_three_swapping_consumers_fits_their_registers():
+    knobs = {"forward": {"swaps": True, "block_n": 192, "consumers": 3, "block_m": 200}}
+    report = compile_for_gpu(functools.partial(pk.matmul, config=knobs), array(2200, 128), array(128, 2304))
+    assert not report.serialized and report.spill_bytes == [0]
 
 
 @pytest.mark.parametrize(("rows", "unpacks"), [(1, True), (64, True), (8192, False)])

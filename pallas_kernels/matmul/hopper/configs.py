@@ -9,11 +9,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import unpack
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
 from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.matmul.hopper import cost
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.output import deferrable_stores
-from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_unpack
+from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_swap, can_unpack
 from pallas_kernels.matmul.hopper.schedule import schedule_of
 from pallas_kernels.matmul.problem import MatmulProblem
 
@@ -26,6 +27,16 @@ _TILES = {
     (64, 2, True): (128, 256),
     (128, 2, True): (64, 128, 160, 192, 208),
 }
+# (width, consumers, ping_pong) of the tiles that swap their factors: their greatest height, by the registers.
+_SWAPPING_TILES = {
+    (64, 1, False): 256,
+    (128, 1, False): 192,
+    (128, 2, False): 256,
+    (192, 3, False): 200,
+    (256, 2, False): 208,
+    (128, 2, True): 208,
+}
+_FITTED_HEIGHTS = 3
 _UNPACKING_ROWS = (8, 16, 32, 64)
 _MOST_ACCUMULATORS = {1: 192, 2: 208, 3: 128}
 """By the number of consumers. The other registers go to addresses and the epilogue."""
@@ -44,24 +55,26 @@ def ranked_configs(problem: MatmulProblem, chip: Chip) -> tuple[HopperConfig, ..
     )
     best_of_tile = {_tile(config): config for config in reversed(ranked)}
     varied = [config for config in ranked if best_of_tile[_tile(config)] is config]
-    bands = [other for config in ranked for other in _other_bands(Plan(problem, config))]
+    bands = [other for config in ranked for other in _other_bands(Plan(problem, config), chip)]
     return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[:2], *varied, *ranked, *bands]))
 
 
-def _other_bands(plan: Plan) -> list[HopperConfig]:
-    """Those that change the order of the tiles. A band ends with the result's last row."""
+def _other_bands(plan: Plan, chip: Chip) -> list[HopperConfig]:
+    """Those that change the order of the waves. A band ends with the result's last row."""
+    if cost.rounds(plan, chip) == 1:
+        return []
     rows = schedule_of(plan).rows
     distinct = {min(band, rows): band for band in _BANDS if min(band, rows) != min(plan.config.band, rows)}
     return [dataclasses.replace(plan.config, band=band) for band in distinct.values()]
 
 
 def _tile(config: HopperConfig) -> tuple[int, ...]:
-    return config.block_m, config.block_n, config.consumers, config.ping_pong, config.unpacks
+    return config.block_m, config.block_n, config.consumers, config.ping_pong, config.unpacks, config.swaps
 
 
 def _legal_configs(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
     """Each has as many stages as fit."""
-    for tile in _tiles(problem):
+    for tile in (*_tiles(problem), *_swapping_tiles(problem, chip)):
         whole = _with_stages(Plan(problem, tile), chip)
         if whole is not None:
             yield from _variants(Plan(problem, whole))
@@ -82,6 +95,23 @@ def _tiles(problem: MatmulProblem) -> Iterator[HopperConfig]:
             HopperConfig(rows, unpack.COLUMNS, n, unpacks=True) for rows in _UNPACKING_ROWS for n in (1, 2)
         ]
     return (tile for tile in tiles if _is_legal(Plan(problem, tile)))
+
+
+def _swapping_tiles(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
+    """For each width, the few heights that waste least on the last row of tiles and the last wave."""
+
+    def effort(plan: Plan) -> float:
+        # Narrow products are bound by shared memory, and every tile has an epilogue.
+        return cost.rounds(plan, chip) * (max(plan.config.block_m, 64) + plan.config.block_m / 8 + 16)
+
+    for (width, consumers, ping_pong), tallest in _SWAPPING_TILES.items():
+        block_n = width // len(problem.rhs_names)
+        plans = [
+            Plan(problem, HopperConfig(height, block_n, consumers, ping_pong, swaps=True))
+            for height in range(8, min(problem.m + 7, tallest) + 1, 8)
+        ]
+        if can_swap(plans[0]) and plans[0].share[1] % WARPGROUP_ROWS == 0:
+            yield from (plan.config for plan in sorted(plans, key=effort)[:_FITTED_HEIGHTS])
 
 
 def _is_legal(plan: Plan) -> bool:
@@ -114,7 +144,7 @@ def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
     """The largest counts that fill the chip at most once, and twice, and leave each part a few steps."""
     problem, config = plan.problem, plan.config
     tiles = problem.batch * pl.cdiv(problem.m, config.block_m) * pl.cdiv(problem.n, config.block_n)
-    if problem.ragged is not None or config.ping_pong:
+    if problem.ragged is not None or config.ping_pong or config.swaps:
         return []
     deep = [count for count in _SPLITS if plan.steps >= 2 * count]
     fitting = ([count for count in deep if count * tiles <= rounds * chip.cores] for rounds in (1, 2))
@@ -127,7 +157,8 @@ def _variants(plan: Plan) -> Iterator[HopperConfig]:
     if config.unpacks:
         yield config
         return
-    clusters = [(1, 1), (2, 1), (1, 2)]
+    # To share the lhs, each half of it would have to be whole periods of the swizzle.
+    clusters = [(1, 1), (2, 1)] if config.swaps else [(1, 1), (2, 1), (1, 2)]
     can_defer = config.consumers == 2 and not config.ping_pong and deferrable_stores(plan) > 0
     for (along_m, along_n), defers in itertools.product(clusters, (False, True)[: 1 + can_defer]):
         # A round of tiles then covers a roughly square part of the result.

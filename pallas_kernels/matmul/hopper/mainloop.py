@@ -78,16 +78,19 @@ class _Block:
     def _produce(self) -> None:
         def load_tile(number: jax.Array, item: jax.Array) -> jax.Array:
             work = self._work(number)
-
-            def load_step(step: jax.Array, _: None) -> None:
-                depth = work.depth + step * self.plan.block_k
-                boxes = functools.partial(self.steps.boxes, self.buffers, self.refs, work, depth)
-                self.pipeline.fill(item + step, number & (self.plan.teams - 1), boxes)
-
-            lax.fori_loop(0, work.steps, load_step, None)
+            load = functools.partial(self._load, item, number & (self.plan.teams - 1))
+            self.schedule.with_edges(work, load)
             return item + work.steps
 
         self.pipeline.close(lax.fori_loop(0, self.rounds, load_tile, jnp.int32(0)))
+
+    def _load(self, item: jax.Array, team: jax.Array, work: Work) -> None:
+        def load_step(step: jax.Array, _: None) -> None:
+            depth = work.depth + step * self.plan.block_k
+            boxes = functools.partial(self.steps.boxes, self.buffers, self.refs, work, depth)
+            self.pipeline.fill(item + step, team, boxes)
+
+        lax.fori_loop(0, work.steps, load_step, None)
 
     def _consume(self, consumer: jax.Array) -> None:
         plan, teams = self.plan, self.plan.teams

@@ -31,11 +31,19 @@ _FASTER: Faster = {
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A part of a consumer's share that is finished and stored at a time."""
+    """A part of a consumer's share that is finished and stored at a time, as its registers hold it."""
 
     band: int
     column: int
     columns: int
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.band * WARPGROUP_ROWS, self.column
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return WARPGROUP_ROWS, self.columns
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +73,7 @@ class Output:
 
     def __init__(self, plan: Plan, refs: dict[str, Ref], scratch: dict[str, Ref], consumer: Index) -> None:
         self.plan, self.refs, self.scratch, self.consumer = plan, refs, scratch, consumer
-        columns, width = plan.share[1], _piece_width(plan)
+        columns, width = plan.held[1], _piece_width(plan)
         corners = itertools.product(range(plan.bands), range(0, columns, width))
         self.pieces = [Piece(band, column, min(width, columns - column)) for band, column in corners]
         self._matrices = {name: x for name, x in refs.items() if name in ("bias", "residual") and x.ndim == 3}
@@ -103,12 +111,13 @@ class Output:
         buffers = staging.shape[0] // self.plan.config.consumers
         if number == 0 or number >= buffers:
             tiles.wait_for_stores(0 if number == 0 else buffers - 1)
-        tile = Tile.of(staging, self.consumer * buffers + number % buffers, piece.columns)
-        tile.write(value)
+        (row, column), (rows, columns) = self.plan.as_held(*piece.corner), self.plan.as_held(*piece.shape)
+        tile = Tile.of(staging, self.consumer * buffers + number % buffers, columns).row_band(0, rows)
+        (tile.write_transposed if self.plan.config.swaps else tile.write)(value)
         plgpu.commit_smem()
 
-        tile = tile.row_band(0, min(WARPGROUP_ROWS, self.plan.share[0]))
-        corner = (place.batch, place.row + piece.band * WARPGROUP_ROWS, place.column + piece.column)
+        tile = tile.row_band(0, min(rows, self.plan.share[0]))
+        corner = (place.batch, place.row + row, place.column + column)
         chunks = list(boxes.of_tile(tile, array, corner, row_end=place.row_end))
         if is_aligned(array):
             boxes.store(chunks)
@@ -118,17 +127,13 @@ class Output:
 
     def nothing_yet(self, ragged: bool) -> tuple[list[jax.Array], Place]:
         """Values for the deferred `stores`, and a place for them that is outside the outputs."""
-        shapes = [
-            ((WARPGROUP_ROWS, piece.columns), self.plan.outputs[name].dtype)
-            for piece, name in self.stores[self.prompt_stores :]
-        ]
+        deferred, outputs = self.stores[self.prompt_stores :], self.plan.outputs
+        values = [layouts.full(piece.shape, 0, outputs[name].dtype) for piece, name in deferred]
         zero, outside = jnp.int32(0), jnp.int32(self.plan.problem.m)
-        return [layouts.full(shape, 0, x) for shape, x in shapes], Place(
-            zero, outside, zero, zero if ragged else None
-        )
+        return values, Place(zero, outside, zero, zero if ragged else None)
 
     def _load_matrices(self, work: Work, place: Place, piece: Piece) -> dict[str, jax.Array]:
-        corner = (place.row + piece.band * WARPGROUP_ROWS, place.column + piece.column)
+        corner = (place.row + piece.corner[0], place.column + piece.corner[1])
         return {
             name: edges.load_matrix(x, (work.batch_in(x), *corner), piece.columns)
             for name, x in self._matrices.items()
@@ -142,13 +147,9 @@ class Output:
                 return plgpu.layout_cast(matrices[name].astype(jnp.float32), layouts.MATRIX)
             if name not in self.scratch:
                 return self.refs[name][work.batch_in(self.refs[name]), 0]
-            axis, shape = int(name != "lhs_scale"), (WARPGROUP_ROWS, piece.columns)
-            span = pl.ds((piece.band * WARPGROUP_ROWS, piece.column)[axis], shape[axis])
-            return layouts.spread(
-                layouts.load_vector(self.scratch[name].at[self.consumer, span], axis).astype(jnp.float32),
-                shape,
-                axis,
-            )
+            axis = self.plan.as_held(0, 1)[name != "lhs_scale"]
+            part = self.scratch[name].at[self.consumer, pl.ds(piece.corner[axis], piece.shape[axis])]
+            return layouts.spread(layouts.load_vector(part, axis).astype(jnp.float32), piece.shape, axis)
 
         problem, scaled = self.plan.problem, []
         for name, product in zip(problem.rhs_names, products, strict=True):
@@ -166,7 +167,7 @@ def deferrable_stores(plan: Plan) -> int:
     """How many of a tile's stores can wait in the registers that the next tile's accumulators leave."""
     width = _piece_width(plan)
     registers = width * max(x.dtype.itemsize for x in plan.outputs.values()) // 8
-    stores = plan.bands * pl.cdiv(plan.share[1], width) * len(plan.outputs)
+    stores = plan.bands * pl.cdiv(plan.held[1], width) * len(plan.outputs)
     return max(0, min(stores, (_MATRIX_REGISTERS - plan.accumulators) // registers))
 
 

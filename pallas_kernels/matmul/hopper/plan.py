@@ -44,6 +44,8 @@ class HopperConfig:
     """A finished tile waits in registers, and is stored under the first products of the next."""
     unpacks: bool = False
     """Quantized weights are converted inside the kernel, and not in a pass ahead of it."""
+    swaps: bool = False
+    """The factors trade places on the tensor cores, so `block_m` may be any multiple of 8."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,11 +150,22 @@ class Plan:
     def share(self) -> tuple[int, int]:
         """One consumer's part of a tile."""
         rows, columns = self.config.block_m, self.config.block_n
-        return (rows, columns // self.team_size) if self.config.unpacks else (rows // self.team_size, columns)
+        if self.config.unpacks or self.config.swaps:
+            return rows, columns // self.team_size
+        return rows // self.team_size, columns
+
+    def as_held[T](self, along_m: T, along_n: T) -> tuple[T, T]:
+        """From the result's order of axes to the registers', or back."""
+        return (along_n, along_m) if self.config.swaps else (along_m, along_n)
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The shape of a consumer's share in its registers."""
+        return self.as_held(*self.share)
 
     @property
     def bands(self) -> int:
-        return pl.cdiv(self.share[0], WARPGROUP_ROWS)
+        return pl.cdiv(self.held[0], WARPGROUP_ROWS)
 
     @property
     def accumulators(self) -> int:
@@ -160,7 +173,7 @@ class Plan:
         products = len(self.problem.rhs_names)
         if self.config.unpacks:
             return self.config.block_m * (products + 1)
-        return (self.bands + self.promotes) * self.config.block_n * products // 2
+        return (self.bands + self.promotes) * self.held[1] * products // 2
 
     # The results.
 
@@ -191,6 +204,14 @@ def multiplies_float8(problem: MatmulProblem) -> bool:
     depths = [problem.scale_depth(name) or SCALE_DEPTH for name in ("lhs", "rhs")]
     are_float8 = all(problem.inputs[name].dtype in FLOAT8S for name in ("lhs", "rhs"))
     return are_float8 and problem.ragged is None and not any(depth % SCALE_DEPTH for depth in depths)
+
+
+def can_swap(plan: Plan) -> bool:
+    """stmatrix transposes 16-bit results only, and an addend that is a matrix is read untransposed."""
+    problem = plan.problem
+    addends = [problem.inputs[name] for name in ("bias", "residual") if problem.has(name)]
+    is_narrow = all(x.dtype in HALVES for x in plan.outputs.values())
+    return is_narrow and not (plan.lhs_transposed or plan.promotes) and all(x.shape[1] == 1 for x in addends)
 
 
 def can_unpack(problem: MatmulProblem) -> bool:

@@ -1,6 +1,8 @@
 """Which tiles there are, and in what order the blocks take them."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +29,9 @@ class Work:
     """At least one: where there is nothing to add, a step multiplies zeros."""
     row_end: Index | None = None
     depth_end: Index | None = None
+    rows: int | None = None
+    columns: int | None = None
+    """How many are inside the result, where the tile is known to be at its edge."""
 
     def batch_in(self, array: Ref) -> Index:
         return 0 if array.shape[0] == 1 else self.batch
@@ -63,6 +68,15 @@ class Dense:
         split, batch = divide(matrix, self.plan.problem.batch) if self.plan.config.splits > 1 else (0, matrix)
         depth = split * (self.plan.steps * self.plan.block_k)
         return Work(batch, matrix, *self._corner(row * self.height, column, rank), depth, self.plan.steps)
+
+    def with_edges(self, work: Work, run: Callable[[Work], None]) -> None:
+        """Runs it with `work.rows` and `work.columns` known: the size of a copy is fixed in its code."""
+        plan, problem, config = self.plan, self.plan.problem, self.plan.config
+        if not plan.lhs_transposed and (problem.ragged is None or problem.m < config.block_m):
+            run = functools.partial(_at_edge, run, "rows", work.row, config.block_m, problem.m)
+        if plan.rhs_transposed and not config.unpacks:
+            run = functools.partial(_at_edge, run, "columns", work.column, config.block_n, problem.n)
+        run(work)
 
     def _position(self, tile: jax.Array, rows: Index) -> tuple[jax.Array, jax.Array]:
         """Down each column of a band, and along the bands in a snake: its turns find their columns in L2."""
@@ -125,6 +139,18 @@ class RaggedDepth(Dense):
         start, end = refs["group_bounds"][work.batch], refs["group_bounds"][work.batch + 1]
         steps, _ = divide(lax.max(end - start, 1) + (self.plan.block_k - 1), self.plan.block_k)
         return dataclasses.replace(work, depth=start, steps=steps, depth_end=end)
+
+
+def _at_edge(
+    run: Callable[[Work], None], field: str, first: Index, block: int, size: int, work: Work
+) -> None:
+    short = dataclasses.replace(work, **{field: size % block})  # type: ignore[arg-type]
+    if size % block == 0:
+        run(work)
+    elif size < block:
+        run(short)
+    else:
+        lax.cond(first + block > size, lambda: run(short), lambda: run(work))
 
 
 def schedule_of(plan: Plan) -> Dense:

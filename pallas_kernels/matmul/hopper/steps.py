@@ -1,5 +1,6 @@
 """One step of the main loop, for each kind of operand: what the producer loads, and what a consumer does."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -46,27 +47,24 @@ class Direct:
         }
 
     def boxes(self, buffers: Buffers, refs: Buffers, work: Work, depth: Index, slot: Index) -> Iterator[Box]:
-        lhs, batch = Tile.of(buffers["lhs"], slot), work.batch_in(refs["lhs"])
-        corner = (batch, depth, work.row) if self.plan.lhs_transposed else (batch, work.row, depth)
-        row_end = work.depth_end if self.plan.lhs_transposed else work.row_end
-        if not self.plan.lhs_transposed:
-            # TMA is slow to write zeros. Whatever stays in the other rows reaches no row that is stored.
-            lhs = lhs.row_band(0, min(lhs.rows, pl.cdiv(self.plan.problem.m, 16) * 16))
-        yield from boxes.of_tile(
-            lhs, refs["lhs"], corner, row_end=row_end, multicast=self.config.cluster_n > 1
+        plan, lhs, rhs = self.plan, Tile.of(buffers["lhs"], slot), Tile.of(buffers["rhs"], slot)
+        yield from _boxes_of(
+            lhs.T if plan.lhs_transposed else lhs,
+            refs["lhs"],
+            (work.batch_in(refs["lhs"]), work.row, depth),
+            (0, self.config.block_m, work.rows),
+            row_end=work.depth_end if plan.lhs_transposed else work.row_end,
+            multicast=self.config.cluster_n > 1,
         )
-        for i, name in enumerate(self.rhs_names):
-            rhs, batch, columns = (
-                Tile.of(buffers["rhs"], slot),
-                work.batch_in(refs[name]),
-                self.config.block_n,
+        for number, (name, first, count) in enumerate(self._rhs_parts()):
+            yield from _boxes_of(
+                rhs if plan.rhs_transposed else rhs.T,
+                refs[name],
+                (work.batch_in(refs[name]), work.column + first, depth),
+                (number * count, count, work.columns and work.columns - first),
+                row_end=work.depth_end,
+                multicast=self.config.cluster_m > 1,
             )
-            if self.plan.rhs_transposed:
-                rhs, corner = rhs.row_band(i * columns, columns), (batch, work.column, depth)
-            else:
-                rhs, corner = rhs.column_band(i * columns, columns), (batch, depth, work.column)
-            is_shared = self.config.cluster_m > 1
-            yield from boxes.of_tile(rhs, refs[name], corner, row_end=work.depth_end, multicast=is_shared)
         yield from self._scale_boxes(buffers, refs, work, depth, slot)
 
     def corner(self, member: Index) -> tuple[Index, Index]:
@@ -82,6 +80,10 @@ class Direct:
         return [
             self._by_rhs(whole[row : row + WARPGROUP_ROWS]) for row in range(0, len(whole), WARPGROUP_ROWS)
         ]
+
+    def _rhs_parts(self) -> list[tuple[str, int, int]]:
+        """What lies side by side in a slot: which rhs, from which of the tile's columns, and how many."""
+        return [(name, 0, self.config.block_n) for name in self.rhs_names]
 
     def _lhs(self, buffers: Buffers, slot: Index, first_row: Index, rows: int) -> Tile:
         tile = Tile.of(buffers["lhs"], slot)
@@ -118,6 +120,38 @@ class Direct:
             array, first = refs[f"{name}_scale"], work.row if name == "lhs" else work.column
             corner = (work.batch_in(array), depth >> (self.plan.scale_depth.bit_length() - 1), first)
             yield Box(buffers[f"{name}_scale"].at[slot], array, corner, is_chunk=False, swizzle=None)
+
+
+class Swapped(Direct):
+    """It computes the transposed product.
+
+    wgmma's left operand comes in bands of 64 rows, but its right one in any multiple of 8 columns. With the
+    lhs there, tiles can be cut to fit the token count and to fill the last wave.
+    """
+
+    def corner(self, member: Index) -> tuple[Index, Index]:
+        return 0, member * self.plan.share[1]
+
+    def multiply(self, buffers: Buffers, slot: Index, member: Index, total: Any | None) -> Any:
+        rhs, columns = Tile.of(buffers["rhs"], slot), self.width // self.plan.team_size
+        first = member * columns
+        own = rhs.row_band(first, columns) if self.plan.rhs_transposed else rhs.column_band(first, columns).T
+        return mma.start(own, Tile.of(buffers["lhs"], slot).T, total)
+
+    def products(self, buffers: Buffers, member: Index, total: Any) -> Products:
+        whole, columns = mma.wait(total), self.plan.share[1]
+        return [
+            [whole[row : row + WARPGROUP_ROWS] for row in range(first, len(whole), columns)]
+            for first in range(0, columns, WARPGROUP_ROWS)
+        ]
+
+    def _rhs_parts(self) -> list[tuple[str, int, int]]:
+        """A consumer's shares of the two weights of a gated product are neighbours."""
+        if len(self.rhs_names) == 1:
+            return super()._rhs_parts()
+        columns = self.plan.share[1]
+        firsts = range(0, self.config.block_n, columns)
+        return [(name, first, columns) for first in firsts for name in self.rhs_names]
 
 
 class Promoted(Direct):
@@ -259,7 +293,39 @@ class Unpacked(Direct):
 
 
 def steps_of(plan: Plan) -> Direct:
+    if plan.config.swaps:
+        return Swapped(plan)
     return (Unpacked if plan.config.unpacks else Promoted if plan.promotes else Direct)(plan)
+
+
+def _boxes_of(
+    tile: Tile,
+    array: Ref,
+    corner: tuple[Index, Index, Index],
+    span: tuple[int, int, int | None],
+    **options: Any,
+) -> Iterator[Box]:
+    """Loads a factor, whose `tile` and `corner` are seen with k last.
+
+    `span` is where the copy starts in the tile, how long it is, and how much of it is inside the array.
+
+    TMA writes zeros for what lies outside at less than half the speed of a load. No result that is stored
+    depends on that part, so the copy stops short of it, or fetches the array's first entries instead.
+    """
+    (batch, first, depth), (start, count, inside) = corner, span
+    if not tile.transposed:
+        # Each block of a cluster loads half of a common box, in whole periods of the swizzle.
+        unit = 16 if options["multicast"] else 1
+        rows = count if inside is None else min(count, pl.cdiv(max(inside, 1), unit) * unit)
+        first = first if options["row_end"] is not None else _if_inside(first, array.shape[1])
+        yield from boxes.of_tile(tile.row_band(start, rows), array, (batch, first, depth), **options)
+        return
+    for box in boxes.of_tile(tile.T.column_band(start, count), array, (batch, depth, first), **options):
+        yield dataclasses.replace(box, corner=(batch, depth, _if_inside(box.corner[2], array.shape[2])))
+
+
+def _if_inside(index: Index, size: int) -> jax.Array:
+    return lax.select(index < size, index, jnp.int32(0))
 
 
 def _scaled(product: jax.Array, scales: list[jax.Array]) -> jax.Array:
