@@ -11,10 +11,10 @@ import pytest
 from pallas_kernels.cli import main
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.hardware.chip import CPU
-from pallas_kernels.tuner import results, store
+from pallas_kernels.tuner import lookup, results, store
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.results import Choice, Result
-from tests.support.tunable import Blocks, problem
+from tests.support.tunable import OURS, Blocks, problem
 
 SAMPLES = pathlib.Path(__file__).parent / "samples"
 pytestmark = pytest.mark.usefixtures("fake")
@@ -67,6 +67,12 @@ def test_a_nearby_winner_that_is_illegal_here_gives_way_to_its_runner_up(caplog)
     store.user().save([result(48, choices=result(48, 16).choices + result(48, 32).choices)])
     assert (chosen(64)[0], chosen(50)[0]) == (16, 32)
     assert not caplog.records
+
+
+def test_a_nearby_winner_that_the_cost_model_ranks_low_here_is_not_used():
+    OURS.behave({Blocks(128 + rank): 1 for rank in range(lookup.NEARBY_RANKS)} | {Blocks(64): 1})
+    store.user().save([result(48, 64)])
+    assert (chosen(48)[0], chosen(50)[0]) == (64, 128)
 
 
 def test_a_nearby_result_that_confirmed_the_cost_model_defers_to_it():
