@@ -45,6 +45,20 @@ def test_tiles_that_add_to_one_sum_share_a_block(sizes, cores, shared):
         assert owners.setdefault(target, ticket % schedule.blocks) == ticket % schedule.blocks
 
 
+@settings(max_examples=15)
+@given(sizes, st.integers(1, 6), st.integers(1, 40), st.sampled_from(["head", "batch"]))
+def test_slices_of_the_sums_meet_the_heads_in_the_order_of_the_tiles(sizes, slices, heads_at_once, minor):
+    """Or a tile could wait for a slice that is held back until later tiles have been drawn."""
+
+    def groups(schedule):
+        heads = places(schedule)[:, :2].reshape(-1, schedule.group_tickets, 2)
+        return [set(map(tuple, group)) for group in heads]
+
+    schedule = Schedule.cached(sizes, 4, heads_at_once, minor=minor, by_cost=True)
+    assert groups(schedule.with_tiles(slices)) == groups(schedule)
+    assert sum(map(len, groups(schedule))) == sizes["batch"] * sizes["head"]
+
+
 @pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
 def test_long_tiles_go_first(as_array):
     visits = np.zeros((1, 1, 4, 5), np.int32)

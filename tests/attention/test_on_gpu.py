@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.dispatch.recording import record
 from tests.attention.harness import PALLAS, Case, inputs, normal
 
@@ -89,6 +90,39 @@ def test_128k_causal_tokens_train():
     compiled = jax.jit(step).lower(main).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10 * main["query"].nbytes
     tail.assert_close(jax.device_get(compiled(main)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "dtype", "knobs", "blocks"),
+    [
+        ((12, 1000, 16, 128), 16, "bfloat16", {"heads_at_once": 16}, 1),
+        ((3, 4100, 32, 72), 4, "float16", {"group_splits": 1}, 1),
+        ((40, 333, 12, 20), 6, "bfloat16", {}, 1),
+        ((12, 1000, 16, 64), 16, "bfloat16", {}, 3),
+    ],
+)
+def test_the_backward_kernel_clears_and_narrows_every_sum(shape, kv_heads, dtype, knobs, blocks):
+    """Many waves of heads, in memory that the run before left dirty, and more blocks than the card holds."""
+    query = jax.ShapeDtypeStruct(shape, dtype)
+    key = query.update(shape=(*shape[:2], kv_heads, shape[3]))
+    attend = functools.partial(pk.flash_attention, is_causal=True, implementation="hopper")
+    choice = record(jax.value_and_grad(lambda *main: attend(*main).sum()), query, key, key)[1]
+    problem, chip = choice.problem, dataclasses.replace(choice.chip, cores=blocks * choice.chip.cores)
+    configs = choice.kernel.configs(problem, choice.chip)
+    fused = dataclasses.replace(next(config for config in configs if config.sweeps == 1), **knobs)
+    apart = next(config for config in configs if config.sweeps == 2)
+
+    @jax.jit
+    def error(arrays):
+        got, want = (
+            run_kernel(choice.kernel, problem, config, chip, arrays)["d_query"].astype(jnp.float32)
+            for config in (fused, apart)
+        )
+        return jnp.abs(got - want).max() / jnp.abs(want).max()
+
+    arrays = problem.sample(jax.random.key(0))
+    # Both add the same terms in float32, so they differ by one rounding at most.
+    assert all(error(arrays) <= float(jnp.finfo(dtype).eps) for _ in range(20))
 
 
 CONFIG_CASES = {

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import scores
-from pallas_kernels.attention.hopper import schedule, sequences, sides
+from pallas_kernels.attention.hopper import schedule, sequences, sides, upkeep
 from pallas_kernels.attention.hopper import sweep as kernel
 from pallas_kernels.attention.hopper.schedule import Schedule
 from pallas_kernels.attention.hopper.sweep import TILE, Sweep
@@ -56,7 +56,9 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     for sweep in sweeps(problem, config):
         raw |= _run(problem, sweep, config.heads_at_once, chip, inputs, rows)
 
-    d_query = raw["d_query"][:, : problem.queries, :, : problem.dim].astype(jnp.float32)
+    is_summed = "d_query" not in raw
+    d_query = raw["query_sums"].swapaxes(1, 2) if is_summed else raw["d_query"]
+    d_query = d_query[:, : problem.queries, :, : problem.dim].astype(jnp.float32)
     d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
     found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
     if problem.scale is None:  # the kernel applies only a static scale
@@ -64,7 +66,7 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
         found |= {
             name: scores.with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")
         }
-    elif config.sweeps == 1:
+    elif is_summed:
         found["d_query"] = d_query * problem.scale
     if "bias" in problem.side_gradients:
         found["d_bias"] = _bias_gradient(raw["d_bias"], inputs["bias"].shape)
@@ -94,8 +96,13 @@ def _run(
         )
         for name in sweep.in_registers
     }
+    if kernel.has_upkeep(problem, sweep, chip):
+        order = dataclasses.replace(order, draws_all=True)
+        stored["query_sums"] = sums.pop("query_sums")
+        stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
+        sums |= upkeep.counters(order)
     return launch(
-        functools.partial(kernel.body, problem, sweep, order),
+        functools.partial(kernel.body, problem, sweep, order, chip),
         arrays,
         stored,
         kernel.allocate(problem, sweep, chip),
@@ -103,7 +110,7 @@ def _run(
         chip=chip,
         blocks=order.blocks,
         warpgroups=kernel.CONSUMERS + 1,
-        sums=sums | order.counter(),
+        sums=order.counter() | sums,
     )
 
 
@@ -132,7 +139,8 @@ def _sums(problem: AttentionProblem, sweep: Sweep) -> dict[str, jax.ShapeDtypeSt
     queries, sums = pl.cdiv(problem.queries, sweep.block) * sweep.block, {}
     if sweep.adds_queries:
         columns = tiles.chunk_count(problem.dim, jnp.float32) * tiles.chunk_width(jnp.float32)
-        sums["d_query"] = jax.ShapeDtypeStruct((problem.batch, queries, problem.heads, columns), jnp.float32)
+        shape = (problem.batch, problem.heads, queries, columns)
+        sums["query_sums"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     if "bias" in sweep.makes:
         batch, heads, bias_queries, keys = problem.inputs["bias"].shape
         shape = (batch, heads, pl.cdiv(keys, TILE) * TILE, queries if bias_queries > 1 else 8)

@@ -73,9 +73,10 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
             continue
         # Queries and output gradients in 16 bits, and one sweep's sums in float32.
         streamed = problem.queries * ((6 if sweeps == 1 else 2) * problem.dim + 2 * problem.value_dim)
-        for rank, heads in enumerate(
-            _heads_at_once(problem, _steps(problem, plans[0].blocking), streamed, chip)
-        ):
+        # With one sweep, the heads before and after these are in L2 too, being narrowed and cleared.
+        share = 0.5 if sweeps == 1 and visibility.is_static(problem) else 1
+        steps = _steps(problem, plans[0].blocking)
+        for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip, share)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
     return _fastest_first(timed)
 
@@ -112,8 +113,8 @@ def _sweep_time(problem: AttentionProblem, plan: Sweep, chip: Chip) -> float:
     steps = _steps(problem, plan.blocking) * plan.heads_per_tile + 1
     time = _makespan(steps, problem.batch * problem.heads // plan.heads_per_tile, chip) * step
 
-    # Around the kernel: zeroing and narrowing the queries' sums, and adding up a split group.
-    moved = 10 * problem.queries * problem.heads * problem.dim * plan.adds_queries
+    # Beside the steps: what clearing and narrowing the queries' sums holds up, and adding up a split group.
+    moved = 7 * problem.queries * problem.heads * problem.dim * plan.adds_queries
     if plan.by_keys and plan.heads_per_tile < problem.group:
         moved += 4 * problem.keys * (problem.heads // plan.heads_per_tile) * kept
     return (time + 1e9 * problem.batch * moved / chip.bandwidth) * (1 + 0.005 * plan.stages)
@@ -164,18 +165,18 @@ def _makespan(costs: np.ndarray, heads: int, chip: Chip) -> float:
 
 
 def _heads_at_once(
-    problem: AttentionProblem, steps: np.ndarray, streamed_bytes: float, chip: Chip
+    problem: AttentionProblem, steps: np.ndarray, streamed_bytes: float, chip: Chip, share: float = 1
 ) -> list[int]:
     """Candidates, the likeliest first.
 
     Unequal tiles need two waves of them in view to end evenly, and more if their data stays in the half
     of L2 that an SM is attached to. Equal ones need no more than the heads that share a bias.
+    `share` scales the count for unequal tiles.
     """
-    fewest = problem.batch if sides.most_shared_axis(problem) == "batch" else 1
+    fewest: float = problem.batch if sides.most_shared_axis(problem) == "batch" else 1
     if np.ptp(steps) >= 1 or not visibility.is_static(problem):
-        fewest = max(
-            fewest, math.ceil(2 * chip.cores / len(steps)), int(chip.cache_bytes / 3 / streamed_bytes)
-        )
+        in_view = max(math.ceil(2 * chip.cores / len(steps)), chip.cache_bytes / 3 // streamed_bytes)
+        fewest = max(fewest, share * in_view)
     likeliest = 1 << round(math.log2(fewest))
     everything = problem.batch * problem.heads
     candidates = (likeliest, 2 * likeliest, likeliest // 2) if fewest > 1 else (1,)

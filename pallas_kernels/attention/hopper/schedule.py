@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.plan import Plan, Visits
-from pallas_kernels.hardware.hopper import sync
+from pallas_kernels.hardware.hopper import chores, interpreter
 from pallas_kernels.hardware.hopper.launch import Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
@@ -40,6 +40,8 @@ class Schedule:
     by_cost: bool
     """Tiles differ in cost, so they are sorted by it and go to whichever block is free."""
     heads_per_plan: int = 1
+    draws_all: bool = False
+    """A block draws its first tile too, so that no tile belongs to a block that has not started."""
 
     @classmethod
     def cached(
@@ -68,6 +70,19 @@ class Schedule:
     @property
     def tickets(self) -> int:
         return math.prod(size for _, size in self.digits)
+
+    @property
+    def group_tickets(self) -> int:
+        """Those of the heads that are taken together."""
+        axes, sizes = zip(*self.digits, strict=True)
+        return math.prod(sizes[axes.index("tile") :])
+
+    def size(self, axis: str) -> int:
+        return math.prod(size for name, size in self.digits if name == axis)
+
+    def with_tiles(self, count: int) -> Self:
+        digits = tuple((axis, count if axis == "tile" else size) for axis, size in self.digits)
+        return dataclasses.replace(self, digits=digits)
 
     def place(self, ticket: Any) -> dict[str, Any]:
         place, stride = dict.fromkeys(("batch", "head", "tile"), ticket * 0), self.tickets
@@ -137,9 +152,10 @@ class Queue:
             tile, *visits = (rows[place["tile"], field] for field in range(rows.shape[-1]))
             self._post(number, [place["batch"], place["head"], tile, *visits])
             carry = body(number, Work(place["batch"], place["head"], tile, Visits(*visits)), carry)
-            return sync.next_ticket(self.refs.get("tickets"), ticket, self.schedule.blocks), number + 1, carry
+            return self._next_ticket(ticket), number + 1, carry
 
-        first = (lax.axis_index("block"), jnp.int32(0), carry)
+        ticket = chores.draw(self.refs["tickets"], 0) if self.schedule.draws_all else lax.axis_index("block")
+        first = (ticket, jnp.int32(0), carry)
         _, tiles, carry = lax.while_loop(lambda state: state[0] < self.schedule.tickets, take, first)
         self._post(tiles, [jnp.int32(_NO_MORE)] * self.mailbox.data.shape[1])
         return tiles, carry
@@ -155,6 +171,12 @@ class Queue:
 
         first = (self._receive(jnp.int32(0)), jnp.int32(0), carry)
         return lax.while_loop(lambda state: state[0].batch != _NO_MORE, take, first)[2]
+
+    def _next_ticket(self, previous: jax.Array) -> jax.Array:
+        """With a counter, tiles go to whichever block asks first. Without one they are dealt in rotation."""
+        if "tickets" not in self.refs or interpreter.is_active():
+            return previous + self.schedule.blocks
+        return chores.draw(self.refs["tickets"], 0) + (0 if self.schedule.draws_all else self.schedule.blocks)
 
     def _plan_of(self, table: str, batch: jax.Array, head: jax.Array) -> Ref:
         return select(self.refs[table], batch, lax.div(head, np.int32(self.schedule.heads_per_plan)))

@@ -22,6 +22,7 @@ from pallas_kernels.attention import scores
 from pallas_kernels.attention.hopper import schedule, sequences, sides
 from pallas_kernels.attention.hopper.schedule import Queue, Schedule, Work, select
 from pallas_kernels.attention.hopper.sides import RegisterBlock
+from pallas_kernels.attention.hopper.upkeep import Upkeep
 from pallas_kernels.attention.plan import most_partial_blocks
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
@@ -134,11 +135,27 @@ def allocate(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> Scratch | N
     return None
 
 
+def has_upkeep(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> bool:
+    """Otherwise XLA clears and narrows the queries' sums. The gradient of a traced scale needs them whole."""
+    return sweep.adds_queries and problem.scale is not None and not chip.interpreted
+
+
 def body(
-    problem: AttentionProblem, sweep: Sweep, order: Schedule, refs: dict[str, Ref], scratch: Scratch
+    problem: AttentionProblem,
+    sweep: Sweep,
+    order: Schedule,
+    chip: Chip,
+    refs: dict[str, Ref],
+    scratch: Scratch,
 ) -> None:
-    shared = (problem, sweep, refs, scratch, Queue(order, refs, scratch.mailbox))
-    specialise(_Producer(*shared).run, lambda index: _Consumer(*shared, index).run(), consumers=CONSUMERS)
+    upkeep = Upkeep(problem, order, chip, refs, CONSUMERS) if has_upkeep(problem, sweep, chip) else None
+    shared = (problem, sweep, refs, scratch, Queue(order, refs, scratch.mailbox), upkeep)
+    specialise(
+        _Producer(*shared).run,
+        lambda index: _Consumer(*shared, index).run(),
+        consumers=CONSUMERS,
+        assist=upkeep.assist if upkeep else None,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +165,7 @@ class _Role:
     refs: dict[str, Ref]
     scratch: Scratch
     queue: Queue
+    upkeep: Upkeep | None
 
     def _each_head[C](self, work: Work, body: Callable[[jax.Array, C], C], carry: C) -> C:
         """One query head streams past after another, so that neighbouring tiles meet it in L2."""
@@ -179,6 +197,8 @@ class _Producer(_Role):
         def load_head(head: jax.Array, item: jax.Array) -> jax.Array:
             return lax.fori_loop(jnp.int32(0), work.visits.total, functools.partial(load_step, head), item)
 
+        if self.upkeep:
+            self.upkeep.before_tile(work)
         pl.when(work.visits.total == 0)(load_resident)
         return self._each_head(work, load_head, items)
 
@@ -215,8 +235,11 @@ class _Consumer(_Role):
     index: jax.Array
 
     def run(self) -> None:
+        if self.upkeep:
+            self.upkeep.begin()
         self.queue.consume(self._tile, jnp.int32(0))
-        tiles.wait_for_stores()
+        if self.upkeep:
+            self.upkeep.end()
 
     def _tile(self, number: jax.Array, work: Work, items: jax.Array) -> jax.Array:
         sweep, rings = self.sweep, self.scratch.rings
@@ -351,9 +374,8 @@ class _Consumer(_Role):
         staging = Tile.of(self.scratch.d_query, self.index)
         staging.write(d_query)
         plgpu.commit_smem()
-        staging.add_to(
-            self.refs["d_query"], (block.batch, block.first_column + query, block.head, column), rows_axis=1
-        )
+        corner = (block.batch, block.head, block.first_column + query, column)
+        staging.add_to(self.refs["query_sums"], corner, rows_axis=2)
 
     def _add_bias_gradient(self, block: RegisterBlock, d_bias: jax.Array) -> None:
         """It is held as [keys, queries]. An axis that the bias lacks is left short, and summed afterwards."""
@@ -380,4 +402,6 @@ class _Consumer(_Role):
             staging.write_through(
                 gradient.astype(self.problem.dtype), self.refs[f"d_{name}"], corner, rows_axis=1
             )
+        if self.upkeep:
+            self.upkeep.after_tile(work, later_stores=len(totals))
         tiles.wait_for_stores()

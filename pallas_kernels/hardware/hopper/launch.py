@@ -96,8 +96,11 @@ def specialise(
     *,
     consumers: int,
     registers: tuple[int, int] | None = None,
+    assist: Callable[[jax.Array], None] | None = None,
 ) -> None:
     """Runs `consume(index)` on the first warpgroups, and `produce()` on one warp of the last.
+
+    Its three other warps run `assist(index)`, but not in the interpreter.
 
     `registers` are those of a consumer thread and of a producer thread. By default the consumers get
     all that the producer can spare; summed over the warpgroups, there are 512.
@@ -112,7 +115,7 @@ def specialise(
         if interpreter.is_active():
             produce()
         else:
-            plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce))
+            plgpu.warp_map(lambda warp: lax.cond(warp == 0, produce, lambda: assist and assist(warp - 1)))
 
     def consumer() -> None:
         if moves_registers:

@@ -1,4 +1,4 @@
-"""Ways to share the work: turns on the tensor cores within a block, and a queue of tiles across blocks."""
+"""Turns on the tensor cores, among the consumers of a block."""
 
 from typing import Any
 
@@ -11,7 +11,6 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
-from pallas_kernels.hardware.hopper.launch import Ref
 
 _FIRST_TURN_BARRIER = 8  # of 16 named barriers. Mosaic owns 0, and one for each warpgroup.
 _WAY_BARRIER = 15
@@ -64,33 +63,3 @@ def _named_barrier(action: str, number: jax.Array) -> None:
         llvm.inline_asm(void, [name.registers.item()], text, "r", has_side_effects=True)
 
     barrier(number)
-
-
-_TAKE_TICKET = """{
-    .reg .pred elected;
-    mov.b32 $0, 0;
-    elect.sync _|elected, 0xffffffff;
-    @elected atom.relaxed.gpu.add.s32 $0, [$1], 1;
-    redux.sync.add.s32 $0, $0, 0xffffffff;
-}"""
-
-
-def next_ticket(counter: Ref | None, previous: jax.Array, blocks: int) -> jax.Array:
-    """The next tile for this block's producer, whose first one was the block's own index.
-
-    With a zeroed int32 `counter` in global memory, tiles go to whichever block asks first, which evens
-    out tiles of any cost. Without one they are dealt in rotation.
-    """
-    if counter is None or interpreter.is_active():
-        return previous + blocks
-
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(),),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layouts.SCALAR),
-    )
-    def take(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
-        i32, pointer = ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref)
-        taken = llvm.inline_asm(i32, [pointer], _TAKE_TICKET, "=&r,l", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(taken, (), is_signed=True)
-
-    return take(counter) + blocks
