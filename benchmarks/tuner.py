@@ -46,9 +46,9 @@ QWEN = Path(__file__).parents[1] / "tuning" / "qwen3-30b-a3b.json"
 UNSEEN: list[Call] = [
     Attention(batch=3, queries=3000, keys=3000, heads=20, kv_heads=20, dim=128, causal=True, backward=True),
     Matmul(m=5200, n=5120, k=1280, bias=True, activation="gelu"),
-    Matmul(m=2300, n=6656, k=6656),
+    Matmul(m=2650, n=7680, k=2560),
     Matmul(m=12000, n=1024, k=2048, groups=64),
-    Matmul(m=900, n=2560, k=6912),
+    Matmul(m=1100, n=3200, k=8640),
     Attention(batch=12, queries=1, keys=5000, heads=40, kv_heads=8, dim=128, uneven=True),
     Matmul(m=40, n=11008, k=4096),
 ]

@@ -139,6 +139,8 @@ class Kernel[P: Problem, C](abc.ABC):
     """Its name in `implementation=`. Several kernels may share one."""
     version: ClassVar[int] = 1
     """Raised when stored configs stop meaning what they meant."""
+    nearby_ranks: ClassVar[int | None] = None
+    """If set, a nearby shape's winner serves only if it is among so many of the first `configs`."""
     is_library: ClassVar[bool] = False
     """The work is done by cuBLAS, cuDNN or XLA, so its speed is not this package's."""
     stand_in: ClassVar[Chip | None] = None

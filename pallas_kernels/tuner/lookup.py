@@ -16,11 +16,6 @@ from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.results import JAX_RELEASE, Plain, Result, describe
 
 NEARBY_FACTOR = 2
-NEARBY_RANKS = 6
-"""A nearby shape's winner serves only if it is among so many of the cost model's best for this shape.
-
-How tiles fill the chip changes from one token count to the next, by more than a search gains.
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,9 +196,9 @@ def _apply(question: Question, result: Result, source: str, is_exact: bool) -> T
     for choice in (choice for choice in choices if choice.kernel == best.kernel):
         if choice.is_default:
             break
-        for config in with_knobs(legal[:NEARBY_RANKS], choice.kernel, choice.config):
+        for config in with_knobs(legal[: kernel.nearby_ranks], choice.kernel, choice.config):
             return Tuned(kernel, config, source)
-    return Tuned(kernel, legal[0], source)
+    return Tuned(kernel, legal[0], f"the cost model, for the kernel that won at {source}")
 
 
 def with_knobs(configs: Sequence[Any], kernel: str, stored: Plain) -> Iterator[Any]:

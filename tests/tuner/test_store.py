@@ -11,7 +11,7 @@ import pytest
 from pallas_kernels.cli import main
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.hardware.chip import CPU
-from pallas_kernels.tuner import lookup, results, store
+from pallas_kernels.tuner import results, store
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.results import Choice, Result
 from tests.support.tunable import OURS, Blocks, problem
@@ -69,10 +69,11 @@ def test_a_nearby_winner_that_is_illegal_here_gives_way_to_its_runner_up(caplog)
     assert not caplog.records
 
 
-def test_a_nearby_winner_that_the_cost_model_ranks_low_here_is_not_used():
-    OURS.behave({Blocks(128 + rank): 1 for rank in range(lookup.NEARBY_RANKS)} | {Blocks(64): 1})
-    store.user().save([result(48, 64)])
-    assert (chosen(48)[0], chosen(50)[0]) == (64, 128)
+def test_a_nearby_winner_that_the_cost_model_ranks_low_here_is_not_used(monkeypatch):
+    monkeypatch.setattr(type(OURS), "nearby_ranks", 3)
+    store.user().save([result(48, 32), result(480, 64)])
+    assert (chosen(48)[0], chosen(50)[0], chosen(500)[0]) == (32, 128, 64)
+    assert chosen(50)[1].startswith("the cost model, for the kernel that won at a nearby shape (rows=48)")
 
 
 def test_a_nearby_result_that_confirmed_the_cost_model_defers_to_it():

@@ -101,6 +101,8 @@ def _run(
         stored["query_sums"] = sums.pop("query_sums")
         stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
         sums |= upkeep.counters(order)
+    else:
+        sums |= order.counter()
     return launch(
         functools.partial(kernel.body, problem, sweep, order, chip),
         arrays,
@@ -110,7 +112,7 @@ def _run(
         chip=chip,
         blocks=order.blocks,
         warpgroups=kernel.CONSUMERS + 1,
-        sums=order.counter() | sums,
+        sums=sums,
     )
 
 

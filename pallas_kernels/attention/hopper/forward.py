@@ -5,6 +5,7 @@ Consumers take turns, so that one's softmax runs under another's products. The p
 tiles: a tile's first step carries the last product of the tile before, and then stores that one.
 
 ptxas lifts the wait for the second product above most of the softmax. Holding it down is 3 to 5% slower.
+So is any share of the exponentials as a polynomial, by 8% or more: it lengthens each consumer's chain.
 """
 
 import dataclasses

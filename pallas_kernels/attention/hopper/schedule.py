@@ -20,6 +20,8 @@ from pallas_kernels.hardware.hopper import chores, interpreter
 from pallas_kernels.hardware.hopper.launch import Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
+TILES_DRAWN = 0
+"""The place of that count in "tickets"."""
 _NO_MORE = -1
 
 
@@ -154,7 +156,7 @@ class Queue:
             carry = body(number, Work(place["batch"], place["head"], tile, Visits(*visits)), carry)
             return self._next_ticket(ticket), number + 1, carry
 
-        ticket = chores.draw(self.refs["tickets"], 0) if self.schedule.draws_all else lax.axis_index("block")
+        ticket = self._draw() if self.schedule.draws_all else lax.axis_index("block")
         first = (ticket, jnp.int32(0), carry)
         _, tiles, carry = lax.while_loop(lambda state: state[0] < self.schedule.tickets, take, first)
         self._post(tiles, [jnp.int32(_NO_MORE)] * self.mailbox.data.shape[1])
@@ -176,7 +178,10 @@ class Queue:
         """With a counter, tiles go to whichever block asks first. Without one they are dealt in rotation."""
         if "tickets" not in self.refs or interpreter.is_active():
             return previous + self.schedule.blocks
-        return chores.draw(self.refs["tickets"], 0) + (0 if self.schedule.draws_all else self.schedule.blocks)
+        return self._draw() + (0 if self.schedule.draws_all else self.schedule.blocks)
+
+    def _draw(self) -> jax.Array:
+        return chores.draw(self.refs["tickets"], TILES_DRAWN)
 
     def _plan_of(self, table: str, batch: jax.Array, head: jax.Array) -> Ref:
         return select(self.refs[table], batch, lax.div(head, np.int32(self.schedule.heads_per_plan)))

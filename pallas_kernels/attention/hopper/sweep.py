@@ -5,6 +5,8 @@ values add up in registers, and each step adds its share of the queries' to glob
 transposed, with keys as rows, so that they feed the next products straight from registers.
 
 With a tile of queries the roles swap, and the same code makes the queries' gradient in registers.
+
+Shared memory bounds a step before the tensor cores do, so overlapping one step with the next gains nothing.
 """
 
 import dataclasses

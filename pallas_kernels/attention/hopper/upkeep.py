@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +20,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.hopper.schedule import Schedule, Work
+from pallas_kernels.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import chores
 from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
 
 _SLICE_ROWS = 32
-"""Twice as many of narrow heads. Every block of queries is a whole number of slices."""
+"""Twice as many for head dims up to 64. Every block of queries is a whole number of slices."""
 _SPARE_LOADS, _CONSUMER_LOADS = 2, 16
 """In flight for each lane. A spare warp has only 24 registers."""
 
@@ -34,12 +35,21 @@ _SPARE_LOADS, _CONSUMER_LOADS = 2, 16
 class _Counter(enum.IntEnum):
     """Places in "tickets", a cache line apart. After them come two counts for each head of the schedule."""
 
-    TILES = 0
+    TILES = TILES_DRAWN
     CLEAR_FIRST = 32
     CLEAR_REST = 64
     NARROW_EARLY = 96
     NARROW_LAST = 128
     HEADS = 160
+
+
+class _Counts(NamedTuple):
+    """The places of a head's counts."""
+
+    cleared: Index
+    """Of its slices."""
+    finished: Index
+    """Of its tiles, once for each consumer warp."""
 
 
 def counters(order: Schedule) -> dict[str, jax.ShapeDtypeStruct]:
@@ -58,16 +68,16 @@ class Upkeep:
 
     def before_tile(self, work: Work) -> None:
         """The producer holds a tile back until its heads' sums are clear."""
-        chores.wait(self._counters, self._cleared(work.batch, work.head), self._slices.size("tile"))
+        chores.wait(self._counters, self._counts(work.batch, work.head).cleared, self._slices.size("tile"))
 
     def after_tile(self, work: Work, later_stores: int) -> None:
         """A consumer reports that its additions have landed. It has started `later_stores` since the last."""
         plgpu.wait_smem_to_gmem(later_stores)
-        chores.signal(self._counters, self._cleared(work.batch, work.head) + 1)
+        chores.signal(self._counters, self._counts(work.batch, work.head).finished)
 
     def begin(self) -> None:
         """For the consumers, before their first tile."""
-        plgpu.warp_map(lambda _: self._each(_Counter.CLEAR_FIRST, 0, self._at_the_ends, self._clear))
+        plgpu.warp_map(lambda _: self._each(_Counter.CLEAR_FIRST, 0, self._slices_in_a_wave, self._clear))
 
     def end(self) -> None:
         """For the consumers, after their last tile. They also take what the spare warps have not reached."""
@@ -75,16 +85,16 @@ class Upkeep:
 
         @plgpu.warp_map
         def _(_: jax.Array) -> None:
-            self._each(_Counter.NARROW_EARLY, 0, self._narrowed_early, narrow)
-            self._each(_Counter.NARROW_LAST, self._narrowed_early, count, narrow)
+            self._each(_Counter.NARROW_EARLY, 0, self._early_slices, narrow)
+            self._each(_Counter.NARROW_LAST, self._early_slices, count, narrow)
 
     def assist(self, warp: jax.Array) -> None:
         """For the spare warps, which count from 0."""
         narrow, count = functools.partial(self._narrow, _SPARE_LOADS), self._slices.tickets
         lax.cond(
             warp == 0,
-            lambda: self._each(_Counter.CLEAR_REST, self._at_the_ends, count, self._clear_in_time),
-            lambda: self._each(_Counter.NARROW_EARLY, 0, self._narrowed_early, narrow),
+            lambda: self._each(_Counter.CLEAR_REST, self._slices_in_a_wave, count, self._clear_in_time),
+            lambda: self._each(_Counter.NARROW_EARLY, 0, self._early_slices, narrow),
         )
 
     @property
@@ -109,16 +119,21 @@ class Upkeep:
         return self.order.with_tiles(self._heads_per_tile * self._sums.shape[2] // self._rows)
 
     @property
-    def _at_the_ends(self) -> int:
+    def _slices_in_a_wave(self) -> int:
         """The slices of the heads that one wave of tiles touches."""
         groups = pl.cdiv(self.order.blocks, self.order.group_tickets)
         return min(groups * self._slices.group_tickets, self._slices.tickets)
 
     @property
-    def _narrowed_early(self) -> int:
-        """Sums that have left L2 cost the main loop more to fetch than they cost in its idle last wave."""
+    def _early_slices(self) -> int:
+        """Those narrowed in the background.
+
+        Sums that have left L2 cost the main loop more to fetch than they cost in its idle last wave.
+        """
         group_bytes = self._slices.group_tickets * self._rows * self._sums.shape[3] * 4
-        return self._slices.tickets - self._at_the_ends if group_bytes <= self.chip.cache_bytes / 4 else 0
+        return (
+            self._slices.tickets - self._slices_in_a_wave if group_bytes <= self.chip.cache_bytes / 4 else 0
+        )
 
     def _each(self, counter: _Counter, first: int, stop: int, chore: Callable[[jax.Array], None]) -> None:
         def run(number: jax.Array) -> jax.Array:
@@ -130,15 +145,15 @@ class Upkeep:
                 lambda number: number < stop, run, first + chores.draw(self._counters, counter.value)
             )
 
-    def _cleared(self, batch: Index, head: Index) -> Index:
-        """The place of a head's count of cleared slices. That of its finished tiles follows."""
-        return _Counter.HEADS.value + 2 * (batch * self.order.size("head") + head)
+    def _counts(self, batch: Index, head: Index) -> _Counts:
+        first = _Counter.HEADS.value + 2 * (batch * self.order.size("head") + head)
+        return _Counts(first, first + 1)
 
-    def _locate(self, number: jax.Array) -> tuple[Index, tuple[Index, Index, Index]]:
+    def _locate(self, number: jax.Array) -> tuple[_Counts, tuple[Index, Index, Index]]:
         place = self._slices.place(number)
         member, part = divide(place["tile"], self._sums.shape[2] // self._rows)
         corner = (place["batch"], place["head"] * self._heads_per_tile + member, part * self._rows)
-        return self._cleared(place["batch"], place["head"]), corner
+        return self._counts(place["batch"], place["head"]), corner
 
     def _clear_in_time(self, number: jax.Array) -> None:
         """Not too early, or the zeros would leave L2 before anything is added to them."""
@@ -148,13 +163,13 @@ class Upkeep:
         self._clear(number)
 
     def _clear(self, number: jax.Array) -> None:
-        cleared, corner = self._locate(number)
+        counts, corner = self._locate(number)
         chores.zero(self._sums, corner, self._rows)
-        chores.signal(self._counters, cleared)
+        chores.signal(self._counters, counts.cleared)
 
     def _narrow(self, in_flight: int, number: jax.Array) -> None:
-        cleared, corner = self._locate(number)
-        chores.wait(self._counters, cleared + 1, self.order.size("tile") * self.consumers * chores.WARPS)
+        counts, corner = self._locate(number)
+        chores.wait(self._counters, counts.finished, self.order.size("tile") * self.consumers * chores.WARPS)
         scale = self.problem.scale
         assert scale is not None
         chores.narrow(self._sums, self.refs["d_query"], corner, self._rows, scale=scale, in_flight=in_flight)

@@ -24,6 +24,9 @@ _LONGEST_SIDE = 2**31 - 2**16
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
     implementation = "hopper"
     stand_in = STAND_IN
+    version = 2
+    # How tiles fill the chip changes from one token count to the next, by more than a search gains.
+    nearby_ranks = 6
 
     def standing(self, problem: MatmulProblem, chip: Chip) -> Standing | None:
         if chip.architecture != "sm_90":

@@ -207,7 +207,10 @@ def multiplies_float8(problem: MatmulProblem) -> bool:
 
 
 def can_swap(plan: Plan) -> bool:
-    """stmatrix transposes 16-bit results only, and an addend that is a matrix is read untransposed."""
+    """stmatrix transposes 16-bit results only, and addends and scales along k are read untransposed.
+
+    An lhs stored as [k, m] comes in whole chunks of m, so it would gain nothing.
+    """
     problem = plan.problem
     addends = [problem.inputs[name] for name in ("bias", "residual") if problem.has(name)]
     is_narrow = all(x.dtype in HALVES for x in plan.outputs.values())

@@ -72,9 +72,11 @@ class Dense:
     def with_edges(self, work: Work, run: Callable[[Work], None]) -> None:
         """Runs it with `work.rows` and `work.columns` known: the size of a copy is fixed in its code."""
         plan, problem, config = self.plan, self.plan.problem, self.plan.config
+        if config.unpacks:
+            return run(work)
         if not plan.lhs_transposed and (problem.ragged is None or problem.m < config.block_m):
             run = functools.partial(_at_edge, run, "rows", work.row, config.block_m, problem.m)
-        if plan.rhs_transposed and not config.unpacks:
+        if plan.rhs_transposed:
             run = functools.partial(_at_edge, run, "columns", work.column, config.block_n, problem.n)
         run(work)
 

@@ -52,7 +52,9 @@ class Direct:
             lhs.T if plan.lhs_transposed else lhs,
             refs["lhs"],
             (work.batch_in(refs["lhs"]), work.row, depth),
-            (0, self.config.block_m, work.rows),
+            start=0,
+            count=self.config.block_m,
+            inside=work.rows,
             row_end=work.depth_end if plan.lhs_transposed else work.row_end,
             multicast=self.config.cluster_n > 1,
         )
@@ -61,7 +63,9 @@ class Direct:
                 rhs if plan.rhs_transposed else rhs.T,
                 refs[name],
                 (work.batch_in(refs[name]), work.column + first, depth),
-                (number * count, count, work.columns and work.columns - first),
+                start=number * count,
+                count=count,
+                inside=None if work.columns is None else max(work.columns - first, 1),
                 row_end=work.depth_end,
                 multicast=self.config.cluster_m > 1,
             )
@@ -302,26 +306,28 @@ def _boxes_of(
     tile: Tile,
     array: Ref,
     corner: tuple[Index, Index, Index],
-    span: tuple[int, int, int | None],
-    **options: Any,
+    *,
+    start: int,
+    count: int,
+    inside: int | None,
+    row_end: Index | None,
+    multicast: bool,
 ) -> Iterator[Box]:
-    """Loads a factor, whose `tile` and `corner` are seen with k last.
+    """Loads `count` rows of a factor into `tile` from row `start` on. All is seen with k last.
 
-    `span` is where the copy starts in the tile, how long it is, and how much of it is inside the array.
-
-    TMA writes zeros for what lies outside at less than half the speed of a load. No result that is stored
-    depends on that part, so the copy stops short of it, or fetches the array's first entries instead.
+    TMA writes zeros for what lies outside the array at less than half the speed of a load. No stored result
+    depends on that part, so the copy stops after the rows that are `inside`, or fetches the first ones again.
     """
-    (batch, first, depth), (start, count, inside) = corner, span
-    if not tile.transposed:
-        # Each block of a cluster loads half of a common box, in whole periods of the swizzle.
-        unit = 16 if options["multicast"] else 1
-        rows = count if inside is None else min(count, pl.cdiv(max(inside, 1), unit) * unit)
-        first = first if options["row_end"] is not None else _if_inside(first, array.shape[1])
-        yield from boxes.of_tile(tile.row_band(start, rows), array, (batch, first, depth), **options)
+    (batch, first, depth), options = corner, {"row_end": row_end, "multicast": multicast}
+    if tile.transposed:
+        for box in boxes.of_tile(tile.T.column_band(start, count), array, (batch, depth, first), **options):
+            yield dataclasses.replace(box, corner=(batch, depth, _if_inside(box.corner[2], array.shape[2])))
         return
-    for box in boxes.of_tile(tile.T.column_band(start, count), array, (batch, depth, first), **options):
-        yield dataclasses.replace(box, corner=(batch, depth, _if_inside(box.corner[2], array.shape[2])))
+    # Each block of a cluster loads half of a common box, in whole periods of the swizzle.
+    unit = 16 if multicast else 1
+    rows = count if inside is None else min(count, pl.cdiv(inside, unit) * unit)
+    first = _if_inside(first, array.shape[1]) if row_end is None else first
+    yield from boxes.of_tile(tile.row_band(start, rows), array, (batch, first, depth), **options)
 
 
 def _if_inside(index: Index, size: int) -> jax.Array:
