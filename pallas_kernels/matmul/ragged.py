@@ -42,7 +42,11 @@ def dimension_numbers(axes: Axes, mapped_axes: int) -> lax.RaggedDotDimensionNum
 def _compute(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
-    mapped_axes = sizes.ndim - 1
+    mapped, mapped_axes = sizes.shape[:-1], sizes.ndim - 1
+    if mapped_axes > 1:  # On a GPU, JAX 0.11.2 reverses the order of several.
+        merged = (lax.collapse(x, 0, mapped_axes) for x in (lhs, rhs, sizes))
+        out = _compute(*merged, axes=axes, precision=precision, dtype=dtype)
+        return out.reshape(*mapped, *out.shape[1:])
     out = lax.ragged_dot_general(lhs, rhs, sizes, dimension_numbers(axes, mapped_axes), precision, dtype)
     return jnp.moveaxis(out, 0, mapped_axes) if "g" in axes[2] else out
 

@@ -9,6 +9,7 @@ import pytest
 import pallas_kernels as pk
 from tests.integration.operations import OPERATIONS, plain_attention
 from tests.support.comparing import assert_close, normal, with_gradients
+from tests.support.offline import compile_for_gpu, needs_cuda_compiler
 from tests.support.programs import kernel_calls
 
 
@@ -148,6 +149,14 @@ def test_vmap_over_group_sizes(implementation):
 
 
 @pytest.mark.quick
+@pytest.mark.quick
+@needs_cuda_compiler
+def test_two_vmaps_over_the_gradient_of_ragged_dot_compile_for_a_gpu():
+    gradient = jax.grad(lambda *args: OPERATIONS["ragged_dot"].ours(*args, implementation="xla").sum(), 1)
+    compiled = compile_for_gpu(jax.vmap(jax.vmap(gradient)), *normal((2, 5, 8, 4), (2, 5, 3, 4, 16))).compiled
+    assert compiled.out_info.shape == (2, 5, 3, 4, 16)
+
+
 def test_the_hessian_of_ragged_dot_in_plain_jax():
     def hessian(fn):
         return jax.hessian(lambda *args: jnp.sin(fn(*args)).sum(0)[:2], argnums=(0, 1))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
+from tests.support.offline import pretending
 from tests.tpu import models as common
 from tests.tpu.models import array
 
@@ -53,4 +54,5 @@ SAMPLE = ("gemma-2", "llama-3-decoding", "qwen-3-experts")
 
 @functools.cache
 def problems(name):
-    return [choice.problem for choice in record(*MODELS[name])]
+    with pretending("v5e"):  # The TPU's list names "tpu", which a GPU would refuse.
+        return [choice.problem for choice in record(*MODELS[name])]

@@ -173,7 +173,7 @@ def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, mon
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--matmul", "64x64x64"], "on cpu, these calls have no configs to choose from"),
+        (["--matmul", "64x64x64"], "these calls have no configs to choose from"),
         (["--attention", "queries=128,heads=1,dim=8", "--shard", "1/9999"], "other shards"),
     ],
 )
