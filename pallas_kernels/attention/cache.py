@@ -150,7 +150,10 @@ def read(
 def _take(x: jax.Array, outer: jax.Array, inner: jax.Array) -> jax.Array:
     """Indices are clamped, which also broadcasts an axis of size 1."""
     x, outer, inner = (gathered(each, (0, 1)) for each in (x, outer, inner))
-    return x.at[outer, inner].get(mode="clip", wrap_negative_indices=False)
+    # JAX cannot infer it where `vmap` maps the indices, and not `x`, over an explicit mesh axis.
+    sharding = jax.typeof(x).sharding
+    placement = sharding if sharding.mesh.explicit_axes else None
+    return x.at[outer, inner].get(mode="clip", wrap_negative_indices=False, out_sharding=placement)
 
 
 def _sample(problem: CachedAttention, key: jax.Array) -> Arrays:

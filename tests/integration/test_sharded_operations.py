@@ -163,6 +163,21 @@ def test_explicit_axes_that_jax_could_not_reshape_or_index(fn, shapes, specs):
     check(cpu_mesh("explicit"), fn, fn, normal(*shapes), specs)
 
 
+def test_page_tables_mapped_over_an_explicit_axis_share_one_pool():
+    tables = np.int32([[[3, 0]], [[1, 2]]])
+
+    def attend(tables, query, pages):
+        return jax.vmap(lambda x, table: pk.paged_attention(x, pages, pages, table, np.int32([7])))(
+            query, tables
+        )
+
+    def sharded(query, pages):
+        return attend(jax.reshard(tables, P("data")), query, pages)
+
+    args = normal((2, 1, 1, 4, 8), (4, 4, 4, 8))
+    check(cpu_mesh("explicit"), sharded, functools.partial(attend, tables), args, [P("data"), P()])
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_experts_with_a_sharded_contraction_only_sum(implementation):
     experts = OPERATIONS["ragged_dot"]
