@@ -138,14 +138,14 @@ def _lowers_alike(call: Call) -> bool:
     """Whether a stored result adds nothing around the kernel: its config by hand gives the same program."""
     inputs = call.abstract_inputs()
     main = inputs["query"], inputs["key"], inputs["value"]
-    (stored,) = pk.explain(call.ours(), inputs)
 
     def text(**options: Any) -> str:
         lowered = jax.jit(lambda *main: pk.flash_attention(*main, is_causal=True, **options)).lower(*main)
         # Mosaic numbers the kernels that a process lowers, so their own bytes always differ.
         return re.sub(r'(kernel_hash|module) = "[^"]*"', "", lowered.as_text())
 
-    with_result = text()
+    with pk.tuning_mode("cached"):
+        (stored,), with_result = pk.explain(call.ours(), inputs), text()
     with pk.tuning_mode("off"):
         return with_result == text(implementation=stored.implementation, config=stored.config)
 

@@ -1,5 +1,6 @@
 """The benchmark's results file, and what its rows mean."""
 
+import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
@@ -133,14 +134,23 @@ def _commit() -> str | None:
     """From git in a checkout, from a COMMIT file in a copy of one, or from pip's note of a git install."""
     root = Path(__file__).parents[2]
     if (root / ".git").exists():
-        command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-        try:
-            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-        except (OSError, subprocess.CalledProcessError):
-            pass
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return _checked_out(root)
     if (root / "COMMIT").is_file():
         return (root / "COMMIT").read_text().strip()[:12]
     for distribution in importlib.metadata.distributions(name="pallas-kernels"):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")
     return None
+
+
+def _checked_out(root: Path) -> str:
+    """It ends in "-dirty" if any tracked file has changed, but for the results that earlier runs wrote."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(
+            ["git", *arguments], cwd=root, capture_output=True, text=True, check=True
+        ).stdout
+
+    changes = git("status", "--porcelain", "--untracked-files=no", "--", ".", ":!benchmarks/results")
+    return git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * bool(changes)

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Measures the figures in docs/performance.md on this machine's card, into benchmarks/results/*-CARD.json.
+# Usage: benchmarks/measure.sh CARD [default] [named] [sustained] [steps] [tuner]. With no part, all of them.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+card=${1:?name the card for the files, such as h200}
+parts=("${@:2}")
+((${#parts[@]})) || parts=(default named sustained steps tuner)
+for part in "${parts[@]}"; do
+    if [[ ! $part =~ ^(default|named|sustained|steps|tuner)$ ]]; then
+        echo "error: $part is not one of default, named, sustained, steps and tuner." >&2
+        exit 2
+    fi
+done
+
+# The figures are those of the cost model's configs. A run that fails does not stop the others.
+status=0
+measure() {
+    PALLAS_KERNELS_TUNING=off "$python" -m "${@:2}" --output "benchmarks/results/$1-$card.json" || status=1
+}
+
+for part in "${parts[@]}"; do
+    case $part in
+    default)
+        measure speed pallas_kernels bench all models
+        measure speed pallas_kernels bench odd-4099 vocab-50257 moe-up --peers all
+        ;;
+    named)
+        measure speed pallas_kernels bench dense window-8k packed-8k --implementation triton --peers tokamax-triton
+        measure speed pallas_kernels bench plain --implementation triton
+        measure speed pallas_kernels bench f32-4096 --implementation hopper
+        ;;
+    sustained) measure speed pallas_kernels bench dense plain --sustained 2 ;;
+    steps) measure steps benchmarks.training_step ;;
+    tuner) measure tuner benchmarks.tuner ;;
+    esac
+done
+exit "$status"
