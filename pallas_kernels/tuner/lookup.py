@@ -77,7 +77,6 @@ def tuned(
     kernels: Sequence[Kernel],
     mode: Mode,
     implementation: str | None = None,
-    listed: Mapping[Kernel, Sequence[Any]] | None = None,
 ) -> Tuned | None:
     """The tuner's choice among `kernels`, or None to leave it to the cost model.
 
@@ -87,11 +86,10 @@ def tuned(
         kernels: those that take the problem, the default first.
         mode: as it was while the call was traced.
         implementation: as the caller named it.
-        listed: all the configs of those kernels for which the caller has them at hand.
     """
     if mode.name == "off" or chip.interpreted or not kernels:
         return None
-    question = Question(problem, chip, kernels, implementation, dict(listed or {}))
+    question = Question(problem, chip, kernels, implementation)
     if mode.name == "online":
         from pallas_kernels.tuner import online  # It imports the dispatcher, which imports this module.
 
