@@ -23,6 +23,15 @@ cuda_extra() {
     fi
 }
 
+# Prints the extras $1 of an NVIDIA card. Any but Hopper also needs a JAX that can still lower to Triton.
+card_extras() {
+    if [[ -n $1 && $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) != 9.0* ]]; then
+        echo "$1,triton"
+    else
+        echo "$1"
+    fi
+}
+
 find_python() {
     local candidate
     for candidate in python3 python3.{12..16} python \
@@ -65,9 +74,22 @@ prepare() {
     if command -v uv >/dev/null; then
         install=(uv pip install --quiet --compile-bytecode --python "$python")
     fi
-    (cd "$root" && "${install[@]}" --upgrade --editable ".${extras:+[$extras]}" "$@") ||
+    # Setuptools would write its metadata into the checkout, where installs that run side by side would meet.
+    printf '[egg_info]\negg_base = %s\n' "${folder//%/%%}" >"$folder/setuptools.cfg"
+    (cd "$root" && DIST_EXTRA_CONFIG=$folder/setuptools.cfg "${install[@]}" --upgrade --editable ".${extras:+[$extras]}" "$@") ||
         fail "could not install the dependencies. To use a Python that has them, set PALLAS_KERNELS_PYTHON."
     echo "$stamp" >"$folder/installed"
+}
+
+# prepare_oldest [CUDA_EXTRA]: the tests' environment, on the oldest supported JAX.
+prepare_oldest() {
+    local oldest pins
+    oldest=$(sed -n 's/^ *"jax>=\(.*\)",$/\1/p' "$root/pyproject.toml")
+    pins=("jax==$oldest" "jaxlib==$oldest")
+    if [[ -z ${1:-} && $(uname) == Linux ]]; then
+        pins+=("jax-cuda13-plugin==$oldest")
+    fi
+    prepare .venv-oldest "test,${1:-offline}" "${pins[@]}"
 }
 
 # use_own_python EXTRAS: succeeds if the user named an interpreter, or if python3 lacks nothing.

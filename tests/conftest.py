@@ -15,6 +15,7 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from pallas_kernels.dispatch import notices  # noqa: E402
+from pallas_kernels.hardware import compat  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -40,6 +41,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("slow") and jax.default_backend() != "gpu" and not item.config.option.slow:
         pytest.skip("slow without a GPU; pass --slow")
+    if item.get_closest_marker("triton") and compat.triton_lowering() is None:
+        pytest.skip("this JAX has no Triton lowering; pass --oldest")
+    if item.get_closest_marker("nnx"):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if item.get_closest_marker("cuda_plugin") and not compat.has_cudnn():
+        pytest.skip("needs JAX's CUDA plugin and ptxas, but no GPU")
 
 
 def pytest_unconfigure():

@@ -95,13 +95,18 @@ def choose(
             source = f"config and {tuned.source}" if knobs else tuned.source
             choice = dataclasses.replace(choice, kernel=tuned.kernel, config=tuned.config, source=source)
     if refusals:
-        # The last of them is the most general, so its reason is the one that the user can act on.
-        refuser, reason = [each for each in refusals if each[0] == refusals[0][0]][-1]
-        warn_once(
-            f"{problem.operation} falls back from {refuser!r} to the slower "
-            f"{choice.kernel.implementation!r}: {reason}"
-        )
+        _warn_of_fall(choice)
     return choice
+
+
+def _warn_of_fall(choice: Choice) -> None:
+    # An implementation's last kernel is its most general, so that reason is the one that the user can act on.
+    (first, reason), *others = dict(choice.refusals).items()
+    warn_once(
+        f"{choice.problem.operation} falls back from {first!r} to the slower "
+        f"{choice.kernel.implementation!r}: {reason}"
+        + "".join(f". Nor can {name!r} take it: {why}" for name, why in others)
+    )
 
 
 def summary(problem: Problem) -> str:

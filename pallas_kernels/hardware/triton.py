@@ -14,13 +14,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.dispatch.interface import Arrays, Problem, Specs
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.chip import KNOWN_CHIPS, Chip
 
 type Ref = Any
 type Refs = dict[str, Ref]
+
+plt = compat.triton_lowering()
 
 STAND_IN = KNOWN_CHIPS["L4"]
 """It reads FP8, and what fits its shared memory fits every later NVIDIA card."""
@@ -69,6 +71,8 @@ def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> 
     """Why no Triton kernel can take a problem."""
     if 0 < capability(chip) < 80:
         return f"XLA compiles Triton kernels for sm_80 and later, not {chip.architecture}"
+    if plt is None:
+        return f"JAX {jax.__version__} has no Triton lowering; pallas-kernels[triton] installs one that has"
     if dtype not in DTYPES:
         return f"it takes bfloat16, float16 and float32, not {dtype}"
     if precision not in ("default", "high", "highest") and (precision not in _PASSES or dtype.itemsize < 4):

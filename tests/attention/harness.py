@@ -20,7 +20,16 @@ SMALL_BLOCKS = {name: {"block_q": 64, "block_k": 64} for name in ("forward", "ba
 
 _REGISTERED = dict.fromkeys(kernel.implementation for kernel in registry.kernels("attention"))
 _RUNS_HERE = [name for name in _REGISTERED if name != ("tpu" if ON_GPU else "cudnn")]
-PALLAS = [name for name in _RUNS_HERE if name not in ("xla", "cudnn")]
+_PALLAS = [name for name in _RUNS_HERE if name not in ("xla", "cudnn")]
+
+
+def named(implementation, *, slow=False):
+    """A parameter for `implementation`, marked with what it needs."""
+    marks = [pytest.mark.slow] * slow + [pytest.mark.triton] * (implementation == "triton")
+    return pytest.param(implementation, marks=marks)
+
+
+PALLAS = [named(name) for name in _PALLAS]
 
 
 def jit(function):
@@ -31,7 +40,7 @@ def jit(function):
 def implementations(*, core=False, cudnn=False):
     """Parameters for `implementation`. Two CPU cores have time to interpret only the `core` cases."""
     names = [name for name in _RUNS_HERE if cudnn or name != "cudnn"]
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in PALLAS and not core)) for name in names]
+    return [named(name, slow=name in _PALLAS and not core) for name in names]
 
 
 def normal(shape, dtype=np.float32, seed=0):

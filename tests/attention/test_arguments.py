@@ -9,7 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.attention.arguments import Call
 from pallas_kernels.dispatch.recording import record
 from tests.attention.harness import inputs, ints, jit, normal
-from tests.support.offline import lower_for, needs_cuda_compiler
+from tests.support.offline import lower_for
 
 MAIN = inputs(2, 8, 12, heads=4, kv_heads=2, dim=16, dtype=np.float32)
 
@@ -142,7 +142,7 @@ def test_precision_follows_jaxs_setting():
 
 
 @pytest.mark.quick
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @pytest.mark.parametrize(
     "options",
     [
@@ -162,7 +162,7 @@ def test_cudnn_runs_each_pass_once(options):
     assert text.count("SoftmaxBackward") == 1
 
 
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_cudnn_is_the_default_only_for_plain_attention():
     def uses_cudnn(**options):
         return (

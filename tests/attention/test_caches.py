@@ -8,7 +8,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
 from tests.attention.caches import PER_HEAD, PER_TOKEN, CacheCase, Storage
-from tests.attention.harness import Case, inputs, ints, jit, normal
+from tests.attention.harness import Case, inputs, ints, jit, named, normal
 from tests.support import offline
 from tests.support.comparing import assert_close
 
@@ -183,7 +183,7 @@ def gathered(query, key, value, table, lengths):
 
 
 @pytest.mark.parametrize(
-    "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("triton", "hopper"))]
+    "implementation", ["xla", *(named(name, slow=True) for name in ("triton", "hopper"))]
 )
 @pytest.mark.parametrize("queries", [1, 3])
 def test_a_traced_window_keeps_freed_pages_out(queries, implementation):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.attention.harness import normal
+from tests.attention.harness import named, normal
 
 VOCABULARY, KV_HEADS, HEADS, DIM = 50, 1, 2, 64
 PAGE, PAGES = 16, 3
@@ -69,7 +69,7 @@ def step(implementation, is_paged, caches, position):
 @pytest.mark.parametrize("is_fp8", [False, True], ids=["bfloat16", "fp8"])
 @pytest.mark.parametrize("is_paged", [False, True], ids=["contiguous", "paged"])
 @pytest.mark.parametrize(
-    "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("hopper", "triton"))]
+    "implementation", ["xla", *(named(name, slow=True) for name in ("hopper", "triton"))]
 )
 def test_each_step_gives_the_logits_of_the_full_pass(implementation, is_paged, is_fp8):
     query, *cached = (table[TOKENS] for table in EMBEDDINGS)

@@ -107,7 +107,7 @@ COMPILED = {
 }
 
 
-@offline.needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a real card compiles them in the other tests")
 @pytest.mark.parametrize("case", COMPILED.values(), ids=COMPILED)
 def test_default_kernels_keep_their_products_asynchronous(case):
@@ -155,6 +155,7 @@ def test_wider_heads_are_refused_with_the_reason():
         offline.lower_for(*training_step(dim=512, implementation="hopper"))
 
 
+@pytest.mark.triton
 def test_float16_gradients_with_a_traced_scale_go_to_a_kernel_that_cannot_overflow(caplog):
     def loss(x, scale):
         return pk.flash_attention(x, x, x, scale=scale).sum()

@@ -20,6 +20,7 @@ from tests.attention.harness import (
     inputs,
     ints,
     jit,
+    named,
     normal,
 )
 
@@ -174,7 +175,7 @@ def test_dropout_depends_on_key_and_position_alone(implementation):
     np.testing.assert_array_equal(last_rows, whole[:1, :, 100:])
 
 
-@pytest.mark.parametrize("implementation", [None, "triton"])
+@pytest.mark.parametrize("implementation", [None, named("triton")])
 def test_float16_gradients_that_fit_only_once_they_are_scaled(implementation):
     case = Case(inputs(heads=1, dtype=np.float16) | {"scale": np.array(2.0**-10, np.float32)})
     case.arguments["query"] *= 128

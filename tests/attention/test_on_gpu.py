@@ -58,7 +58,9 @@ def test_more_than_2_to_the_31_elements(implementation):
     case.assert_close(jax.device_get(jax.jit(last_of_many)(*arguments)))
 
 
-@pytest.mark.parametrize(("implementation", "length"), [("hopper", 46400), ("triton", 65600)])
+@pytest.mark.parametrize(
+    ("implementation", "length"), [("hopper", 46400), pytest.param("triton", 65600, marks=pytest.mark.triton)]
+)
 def test_a_mask_of_more_than_2_to_the_31_elements(implementation, length):
     """The Triton kernel refuses masks between that and 2^32."""
     main = inputs(1, length, heads=1, dim=16)

@@ -11,7 +11,17 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.attention import scores
 from pallas_kernels.dispatch.recording import record
-from tests.attention.harness import PALLAS, SMALL_BLOCKS, Case, implementations, inputs, ints, jit, normal
+from tests.attention.harness import (
+    PALLAS,
+    SMALL_BLOCKS,
+    Case,
+    implementations,
+    inputs,
+    ints,
+    jit,
+    named,
+    normal,
+)
 
 QUERY, KEY, VALUE = inputs(2, 70, heads=2, kv_heads=1, dim=8, dtype=np.float32).values()
 BOTH_PATHS = pytest.mark.parametrize("implementation", ["xla", None])
@@ -173,7 +183,7 @@ def test_vmap_over_the_query_and_one_option(name, kv_heads, queries, implementat
         Case(fixed | {name: np.asarray(x[i]) for name, x in mapped.items()}).assert_close({"out": out})
 
 
-@pytest.mark.parametrize("implementation", ["triton", pytest.param("hopper", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("implementation", [named("triton"), named("hopper", slow=True)])
 @pytest.mark.parametrize(
     ("batch", "names"), [(1, ("sinks", "scale")), (2, ("sinks",))], ids=["into the batch", "into heads"]
 )

@@ -8,8 +8,12 @@ import jax
 import numpy as np
 import pytest
 
+pytest.importorskip("flax.nnx", exc_type=ImportError)
+
 from examples import generate, train
 from pallas_kernels.tuner import search, store
+
+pytestmark = pytest.mark.nnx
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 

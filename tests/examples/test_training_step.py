@@ -4,7 +4,11 @@ import json
 import jax
 import pytest
 
+pytest.importorskip("flax.nnx", exc_type=ImportError)
+
 from benchmarks import training_step
+
+pytestmark = pytest.mark.nnx
 
 
 @pytest.mark.parametrize(

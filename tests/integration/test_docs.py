@@ -7,7 +7,11 @@ import pytest
 import pallas_kernels as pk
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["../README", "attention", "decoding", "flax-and-sharding", "hardware", "implementations", "matmul"]
+PAGES = [
+    *("../README", "attention", "decoding", "implementations", "matmul"),
+    pytest.param("flax-and-sharding", marks=pytest.mark.nnx),
+    pytest.param("hardware", marks=pytest.mark.triton),
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

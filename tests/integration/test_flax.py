@@ -5,12 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+pytest.importorskip("flax.nnx", exc_type=ImportError)
+
 from flax import linen, nnx
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.flax import attention_fn
 from tests.support.comparing import assert_close, normal, with_gradients
+
+pytestmark = pytest.mark.nnx
 
 LENGTH, WIDTH = 6, 16
 

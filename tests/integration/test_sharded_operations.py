@@ -286,7 +286,7 @@ def test_inside_shard_map_each_device_runs_its_own_experts(implementation):
     assert check(cpu_mesh("explicit"), fn, plain, normal((8, 4), (4, 4, 16)), specs) == {"all-reduce"}
 
 
-@offline.needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
 def test_the_hopper_kernels_compile_for_two_gpus_without_a_gather(kind):
     mesh = jax.sharding.Mesh(offline.absent_gpus("H100", 2), ("model",), axis_types=(kind,))

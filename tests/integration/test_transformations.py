@@ -9,7 +9,7 @@ import pytest
 import pallas_kernels as pk
 from tests.integration.operations import OPERATIONS, plain_attention
 from tests.support.comparing import assert_close, normal, with_gradients
-from tests.support.offline import compile_for_gpu, needs_cuda_compiler
+from tests.support.offline import compile_for_gpu
 from tests.support.programs import kernel_calls
 
 
@@ -116,7 +116,7 @@ def test_vmap_over_one_of_two_operands_that_belong_together(fn, shapes, mapped):
     assert_close(jax.jit(jax.vmap(one))(args[mapped]), jax.lax.map(one, args[mapped]))
 
 
-@pytest.mark.parametrize("implementation", [None, "triton"])
+@pytest.mark.parametrize("implementation", [None, pytest.param("triton", marks=pytest.mark.triton)])
 def test_vmap_over_rows_beside_a_shared_batch_of_one(implementation):
     ours = functools.partial(pk.matmul, precision="highest", implementation=implementation)
     a, b = normal((3, 1, 4, 16), (1, 16, 8))
@@ -150,7 +150,7 @@ def test_vmap_over_group_sizes(implementation):
 
 @pytest.mark.quick
 @pytest.mark.quick
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_two_vmaps_over_the_gradient_of_ragged_dot_compile_for_a_gpu():
     gradient = jax.grad(lambda *args: OPERATIONS["ragged_dot"].ours(*args, implementation="xla").sum(), 1)
     compiled = compile_for_gpu(jax.vmap(jax.vmap(gradient)), *normal((2, 5, 8, 4), (2, 5, 3, 4, 16))).compiled

@@ -22,7 +22,7 @@ from pallas_kernels.matmul.hopper.kernel import KERNEL
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan
 from pallas_kernels.matmul.hopper.schedule import schedule_of
-from tests.support.offline import compile_for_gpu, lower_for, needs_cuda_compiler
+from tests.support.offline import compile_for_gpu, lower_for
 
 H100 = named("H100")
 
@@ -140,7 +140,7 @@ CALLS = {
 }  # fmt: skip
 
 
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in ("plain", "int4"))) for name in CALLS]
 )
@@ -200,7 +200,7 @@ def test_tiles_are_fitted_to_the_token_count(m):
     assert m * 3072 >= 7 / 8 * paid
 
 
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_the_tallest_tile_of_three_swapping_consumers_fits_their_registers():
     knobs = {"forward": {"swaps": True, "block_n": 192, "consumers": 3, "block_m": 200}}
     report = compile_for_gpu(functools.partial(pk.matmul, config=knobs), array(2200, 128), array(128, 2304))
@@ -238,7 +238,7 @@ def test_by_name_it_says_why_it_cannot_run(a, options, reason):
         )
 
 
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_equal_layers_are_compiled_once():
     def model(x, weight):
         for _ in range(32):

@@ -160,8 +160,10 @@ def test_decoding_is_told_to_use_flash_attention_and_a_narrow_cache():
     assert wide.place == "flash_attention"
 
 
+@pytest.mark.nnx
 def test_an_abstract_flax_module_can_be_the_function():
-    nnx = pytest.importorskip("flax.nnx")
+    from flax import nnx
+
     layer = nnx.eval_shape(lambda: nnx.Linear(4099, 4096, use_bias=False, rngs=nnx.Rngs(0)))
     findings = pk.preflight(layer, array(8192, 4099, dtype="float32"), chip="H100")
     assert set(kinds(findings)) == {"unaligned", "precision"}
@@ -197,8 +199,10 @@ def test_a_softmax_over_the_vocabulary_is_not_attention():
     assert not pk.preflight(jax.grad(loss, (0, 1)), array(256, 32768), array(32768, 256), chip="H100")
 
 
+@pytest.mark.nnx
 def test_a_flax_attention_layer():
-    nnx = pytest.importorskip("flax.nnx")
+    from flax import nnx
+
     layer = nnx.eval_shape(
         lambda: nnx.MultiHeadAttention(8, 1024, dtype=jnp.bfloat16, decode=False, rngs=nnx.Rngs(0))
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import os
 import pathlib
 import re
@@ -11,15 +10,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 from jax.experimental import topologies
 
 from pallas_kernels.hardware.chip import KIB, Chip, named
-
-needs_cuda_compiler = pytest.mark.skipif(
-    not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-    reason="needs JAX's CUDA plugin and ptxas, but no GPU",
-)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ import argparse
 import functools
 
 import jax
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from pallas_kernels.dispatch.primitive import run_kernel
@@ -66,6 +67,8 @@ def main():
     parser.add_argument("--every-config", action="store_true", help="not only the default ones")
     parser.add_argument("--chips", nargs="+", choices=TOPOLOGIES, default=["v5e", "v6e"])
     options = parser.parse_args()
+    # Only on a TPU machine does JAX keep to a Mosaic format that the installed libtpu can read.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
     failed = False
     for name in options.names or (SAMPLE if options.sample else MODELS):
         for chip in options.chips:

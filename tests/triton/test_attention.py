@@ -10,6 +10,8 @@ from tests.attention import test_caches
 from tests.attention.harness import Case, inputs, ints, normal
 from tests.support import offline
 
+pytestmark = pytest.mark.triton
+
 CACHES = {name: case for name, (case, _) in (test_caches.CORE | test_caches.MORE).items()}
 del CACHES["int4-in-groups"]
 SPLITS = {"ragged": 4, "speculative-pages": 2, "fp8-behind-a-mask": 2, "every-side-operand": 2}

@@ -15,9 +15,11 @@ from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.primitive import run_kernel
 from pallas_kernels.hardware import chip as chips
 from scripts import options_table
-from tests.support.offline import compile_for_gpu, needs_cuda_compiler
+from tests.support.offline import compile_for_gpu
 from tests.triton import compile_models
 from tests.triton.models import SAMPLE, problems
+
+pytestmark = pytest.mark.triton
 
 ROOT = pathlib.Path(__file__).parents[2]
 without_a_gpu = pytest.mark.skipif(jax.default_backend() == "gpu", reason="it is about absent chips")
@@ -30,7 +32,7 @@ def run_python(*arguments):
     return result
 
 
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @pytest.mark.parametrize(
     ("chip", "model", "implementation"),
     [
@@ -52,7 +54,7 @@ def test_the_library_keeps_what_it_does_well(chip, model, implementation):
 
 
 @pytest.mark.quick
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_a_mask_of_one_block_compiles():
     def step(x, mask):
         return jax.grad(lambda x: pk.flash_attention(x, x, x, mask=mask).sum())(x)
@@ -72,10 +74,10 @@ def test_only_a_real_fall_warns(caplog):
 @pytest.mark.parametrize(
     ("chip", "models"),
     [
-        pytest.param("A100", ["llama-3-decoding", "qwen-3-experts"], marks=needs_cuda_compiler),
-        pytest.param("L4", ["gemma-2"], marks=[needs_cuda_compiler, pytest.mark.quick]),
-        pytest.param("B200", ["t5"], marks=needs_cuda_compiler),
-        pytest.param("RTX PRO 6000", ["gpt-2"], marks=needs_cuda_compiler),
+        pytest.param("A100", ["llama-3-decoding", "qwen-3-experts"], marks=pytest.mark.cuda_plugin),
+        pytest.param("L4", ["gemma-2"], marks=[pytest.mark.cuda_plugin, pytest.mark.quick]),
+        pytest.param("B200", ["t5"], marks=pytest.mark.cuda_plugin),
+        pytest.param("RTX PRO 6000", ["gpt-2"], marks=pytest.mark.cuda_plugin),
         ("MI300X", [*SAMPLE, "gpt-2"]),
     ],
 )
@@ -86,7 +88,7 @@ def test_models_build(chip, models):
 
 
 @without_a_gpu
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_the_search_for_hopper_instructions_finds_them_on_hopper():
     (problem,) = options_table.matmul(trains=False)()
     choice = choose(problem, chips.H100, implementation="triton", knobs=(("block_m", 64),))
@@ -101,27 +103,7 @@ def test_an_unknown_card_gets_a_config(platform, model):
     assert {choose(problem, card).kernel.implementation for problem in problems(model)} == {"triton"}
 
 
-WITHOUT_TRITON = """
-import sys
-sys.modules["jax.experimental.pallas.triton"] = None
-
-import pallas_kernels as pk
-from pallas_kernels.dispatch.choice import choose
-from pallas_kernels.hardware.chip import named
-from tests.triton.models import problems
-
-for model in ("vit", "qwen-3-experts"):
-    print(choose(problems(model)[0], named("MI300X")).kernel.implementation)
-"""
-
-
-def test_a_jax_without_triton_falls_back():
-    result = run_python("-c", WITHOUT_TRITON)
-    assert result.stdout.split() == ["xla", "xla"]
-    assert "unavailable with this JAX" in result.stderr
-
-
-@needs_cuda_compiler
+@pytest.mark.cuda_plugin
 @without_a_gpu
 def test_the_table_of_options_is_in_step_with_the_kernels():
     text = options_table.PAGE.read_text(encoding="utf-8")

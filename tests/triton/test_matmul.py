@@ -9,6 +9,8 @@ import pallas_kernels as pk
 from tests.support import products
 from tests.support.products import assert_accurate, normal
 
+pytestmark = pytest.mark.triton
+
 PASSES = ("forward", "lhs_gradient", "rhs_gradient")
 SMALL = {"block_m": 16, "block_n": 32, "block_k": 32}
 

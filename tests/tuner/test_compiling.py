@@ -13,7 +13,7 @@ from pallas_kernels.workloads.calls import Attention
 from tests.support import offline
 
 
-@offline.needs_cuda_compiler
+@pytest.mark.cuda_plugin
 def test_a_helper_process_lowers_a_kernel_that_compiles_here(monkeypatch):
     call = Attention(batch=1, queries=128, keys=128, heads=1, kv_heads=1, dim=64)
     problem = questions_of(call, None)[0].problem

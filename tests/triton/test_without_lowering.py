@@ -1,0 +1,46 @@
+"""A JAX whose Pallas cannot lower to Triton. Where this one can, that is hidden from the package."""
+
+import sys
+
+import jax
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.dispatch.choice import choose
+from pallas_kernels.hardware import compat, triton
+from pallas_kernels.hardware.chip import named
+from tests.support import offline
+from tests.triton.models import problems
+
+pytestmark = pytest.mark.quick
+
+ADVICE = "has no Triton lowering; pallas-kernels[triton] installs one that has"
+
+
+@pytest.fixture(autouse=True)
+def _without_lowering(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.setattr(triton, "plt", compat.triton_lowering())
+
+
+@pytest.mark.parametrize(
+    ("chip", "model"), [("MI300X", "vit"), ("A100", "qwen-3-experts"), ("H100", "gpt-2")]
+)
+def test_calls_fall_back_and_name_the_fix(chip, model, caplog):
+    assert {choose(problem, named(chip)).kernel.implementation for problem in problems(model)} == {"xla"}
+    assert ADVICE in caplog.text
+
+
+@pytest.mark.parametrize(("chip", "model"), [("CPU", "vit"), ("H100", "llama-3"), ("L4", "llama-3-mlp")])
+def test_calls_that_would_not_use_it_hear_nothing(chip, model, caplog):
+    for problem in problems(model):
+        assert not choose(problem, named(chip)).refusals
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("operation", "operands"), [(pk.flash_attention, 3), (pk.matmul, 2)])
+def test_naming_it_raises_with_the_fix(operation, operands):
+    arguments = [jax.ShapeDtypeStruct((1, 16, 16, 16), "bfloat16")] * operands
+    with pytest.raises(ValueError) as error:
+        offline.lower_for(lambda *xs: operation(*xs, implementation="triton"), *arguments, chip="A100")
+    assert ADVICE in str(error.value)
