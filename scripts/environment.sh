@@ -92,6 +92,26 @@ prepare_oldest() {
     prepare .venv-oldest "test,${1:-offline}" "${pins[@]}"
 }
 
+# Prints why this machine cannot compile for TPUs, or nothing. $python is any interpreter with pip.
+tpu_obstacle() {
+    if ! unshare -rn true 2>/dev/null; then
+        echo "libtpu is loaded only inside a network namespace, and none can be made here"
+    elif [[ ! -f $root/.venv-tpu/installed ]] && ! "$python" -m pip index versions libtpu >/dev/null 2>&1; then
+        echo "the package index offers no libtpu for this machine"
+    fi
+}
+
+# Sets $python to an environment of libtpu's own, or says why it cannot and returns 1. A failed install exits.
+prepare_tpu() {
+    local obstacle
+    obstacle=$(tpu_obstacle)
+    if [[ -n $obstacle ]]; then
+        echo "warning: nothing is compiled for TPUs: $obstacle." >&2
+        return 1
+    fi
+    prepare .venv-tpu tpu
+}
+
 # use_own_python EXTRAS: succeeds if the user named an interpreter, or if python3 lacks nothing.
 use_own_python() {
     python=${PALLAS_KERNELS_PYTHON:-python3}
