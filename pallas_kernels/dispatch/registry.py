@@ -7,6 +7,10 @@ from typing import Any
 from absl import logging
 
 from pallas_kernels.dispatch.interface import Kernel
+from pallas_kernels.hardware import compat
+
+# Kernels are imported inside the user's first trace, which must not change the key that it is stored under.
+compat.complete_cache_key()
 
 KERNELS: dict[str, tuple[str, ...]] = {
     "attention": (

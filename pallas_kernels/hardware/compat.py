@@ -43,6 +43,12 @@ def triton_lowering() -> Any:
         return None
 
 
+def complete_cache_key() -> None:
+    """Importing Pallas's TPU module adds an option to `jit`'s cache key, so earlier traces are lost."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("jax.experimental.pallas.tpu")
+
+
 def cudnn_attention() -> Any:
     """JAX's private cuDNN module. The benchmark's packed and paged peers have no public form."""
     from jax._src.cudnn import fused_attention_stablehlo

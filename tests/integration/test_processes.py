@@ -54,6 +54,30 @@ def test_importing_starts_no_backend_and_a_second_process_hits_the_compilation_c
     assert runs == [[2, 0], [0, 2]]
 
 
+TRACED = """
+import json, jax, numpy as np
+import pallas_kernels as pk
+from pallas_kernels.dispatch import registry
+traces = []
+
+@jax.jit
+def step(x, lengths):
+    traces.append(lengths)
+    return pk.flash_attention(x[:, :1], x, x, key_value_seq_lengths=lengths)
+
+for length, operation in enumerate(registry.KERNELS, start=1):
+    step(np.ones((1, 8, 1, 8), np.float32), np.array([length]))
+    registry.kernels(operation)
+step(np.ones((1, 8, 1, 8), np.float32), np.array([8]))
+print(json.dumps(len(traces)))
+"""
+
+
+@pytest.mark.quick
+def test_importing_kernels_on_first_use_retraces_nothing():
+    assert results(start(TRACED)) == [1]
+
+
 ONE_CORE = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
