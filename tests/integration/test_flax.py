@@ -28,7 +28,8 @@ def _flax_promotes_freely():
 
 @functools.cache
 def _nnx_module(**settings):
-    return nnx.MultiHeadAttention(4, WIDTH, decode=False, rngs=nnx.Rngs(0), **settings)
+    # Softmax ignores the keys' bias, so its gradient would be rounding noise alone.
+    return nnx.MultiHeadAttention(4, WIDTH, decode=False, use_bias=False, rngs=nnx.Rngs(0), **settings)
 
 
 def nnx_attention(fn=nnx.dot_product_attention, **settings):
@@ -66,7 +67,7 @@ def test_nnx_attention_equals_the_stock_module(batch, settings, call):
 
 def test_linen_attention_equals_the_stock_module_with_the_same_parameters():
     (x,) = normal((2, LENGTH, WIDTH))
-    stock = linen.MultiHeadDotProductAttention(4, force_fp32_for_softmax=True)
+    stock = linen.MultiHeadDotProductAttention(4, force_fp32_for_softmax=True, use_bias=False)
     ours = stock.clone(
         attention_fn=attention_fn(), qkv_dot_general=pk.dot_general, out_dot_general=pk.dot_general
     )
