@@ -64,18 +64,14 @@ def _unknown_option(problem: AttentionProblem) -> str | None:
     return f"cuDNN does not take {' or '.join(names)}" if names else None
 
 
-def _capability(chip: Chip) -> int:
-    return int(chip.architecture.removeprefix("sm_") or 0) if chip.platform == "cuda" else 0
-
-
 def _unfit_chip(chip: Chip) -> str | None:
-    if _capability(chip) < 80:
+    if chip.capability < 80:
         return "cuDNN needs a known NVIDIA card, Ampere or later"
     return None if compat.has_cudnn() else "JAX's CUDA plugin with cuDNN is not installed"
 
 
 def _unfit_shape(problem: AttentionProblem, chip: Chip) -> str | None:
-    widest = 256 if _capability(chip) == 90 else 128
+    widest = 256 if chip.capability == 90 else 128
     if problem.dim % 8 or problem.dim > widest or problem.value_dim != problem.dim:
         return f"cuDNN needs one head dim for keys and values, a multiple of 8 up to {widest}"
     if problem.is_backward and (problem.queries % 2 or problem.keys % 2):

@@ -1,4 +1,4 @@
-"""Joins the forward and the backward pass under `jax.custom_vjp`."""
+"""Attention's derivatives: both passes under `jax.custom_vjp`, and a cache's by way of a plain copy."""
 
 import dataclasses
 import functools

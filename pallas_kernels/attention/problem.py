@@ -72,6 +72,15 @@ class AttentionProblem(CheckedProblem):
         return self.inputs["query"].dtype
 
     @property
+    def score_mod_obstacle(self) -> str | None:
+        """Why no Pallas kernel can take the `score_mod`."""
+        if not (mod := self.score_mod):
+            return None
+        if not mod.obstacle and set(mod.operands) & set(self.side_gradients):
+            return "it makes no gradient for an array that score_mod closes over"
+        return mod.obstacle
+
+    @property
     def score_dtype(self) -> jnp.dtype:
         return jnp.dtype(jnp.float64 if self.dtype == jnp.float64 else jnp.float32)
 

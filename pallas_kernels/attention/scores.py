@@ -165,6 +165,17 @@ def gradients(
     return d_bias, d_bias if scores.capped is None else d_bias * (1 - scores.capped * scores.capped)
 
 
+def finish_gradients(problem: AttentionProblem, inputs: Arrays, rows: Arrays, found: Arrays) -> Arrays:
+    """Plain JAX, after the kernels. They apply only a static scale, and make no gradient for the sinks."""
+    found = dict(found)
+    if problem.scale is None:
+        found["d_scale"] = scale_gradient(problem, inputs, found["d_query"])
+        found |= {name: with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")}
+    if "sinks" in problem.side_gradients:
+        found["d_sinks"] = sink_gradient(inputs["sinks"], rows)
+    return {name: found[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
+
+
 def with_traced_scale(problem: AttentionProblem, inputs: Arrays, gradient: jax.Array) -> jax.Array:
     """Scales the gradient of the queries or the keys."""
     return gradient * inputs["scale"].swapaxes(1, 2)[:, :, :: problem.heads // gradient.shape[2]]

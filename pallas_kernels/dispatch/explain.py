@@ -7,6 +7,7 @@ from typing import Any
 from pallas_kernels.dispatch.choice import Choice, chip_name, summary
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.tuner import autotuning
+from pallas_kernels.tuner.user_kernel import UserCall, UserKernel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ def _explained(choice: Choice) -> ExplainedCall:
     )
 
 
-def _explained_users_own(call: autotuning.UserCall) -> ExplainedCall:
+def _explained_users_own(call: UserCall) -> ExplainedCall:
     problem, chip = call.question.problem, call.question.chip
     signature = problem.signature()
     arguments = " ".join(str(signature[name]) for name in ("arguments", "options") if name in signature)
@@ -81,7 +82,7 @@ def _explained_users_own(call: autotuning.UserCall) -> ExplainedCall:
         pass_name=problem.pass_name,
         shapes={str(index): spec.shape for index, spec in enumerate(problem.inputs.values())},
         device_kind=chip.kind,
-        implementation=autotuning.UserKernel.implementation,
+        implementation=UserKernel.implementation,
         config=call.config,
         source=call.source,
         refusals={},

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -161,3 +161,8 @@ class Kernel[P: Problem, C](abc.ABC):
     @abc.abstractmethod
     def run(self, problem: P, config: C, chip: Chip, inputs: Arrays) -> Arrays:
         """Traces the computation of `problem.outputs`."""
+
+
+def fastest_first[C](timed: Iterable[tuple[float, C]]) -> tuple[C, ...]:
+    """Configs in the order of their modelled times. Ties keep the order that they came in."""
+    return tuple(config for _, config in sorted(timed, key=lambda entry: entry[0]))

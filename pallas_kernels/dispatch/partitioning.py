@@ -29,18 +29,19 @@ def over_automatic_axes(call: Call, run: Run, *operands: jax.Array) -> Sequence[
         arrays = {**call.name_inputs(inputs), **dict(zip(call.problem.outputs, outputs, strict=True))}
         split = Split(call, inputs, mesh, {name: _spec_of(x, mesh) for name, x in arrays.items()})
         share = by_split.setdefault((split.in_specs, split.out_specs), LoweredOnce(split.per_device(run)))
-
-        def per_device(*operands: jax.Array) -> Sequence[jax.Array]:
-            # The compiler calls this under whichever mesh the user has set.
-            with jax.sharding.use_abstract_mesh(with_axis_types(mesh.abstract_mesh, AxisType.Manual)):
-                return share(*operands)
-
+        per_device = functools.partial(_in_manual_mode, mesh, share)
         return mesh, per_device, split.shardings(split.out_specs), split.shardings(split.in_specs)
 
     partitioned = custom_partitioning(lambda *operands: tuple(run(*operands)))
     rule = _propagation_rule(call, operands)
     partitioned.def_partition(partition=partition, sharding_rule=rule, decode_shardings=False)
     return partitioned(*operands)
+
+
+def _in_manual_mode(mesh: Mesh, share: LoweredOnce, *operands: jax.Array) -> Sequence[jax.Array]:
+    """The compiler calls it under whichever mesh the user has set."""
+    with jax.sharding.use_abstract_mesh(with_axis_types(mesh.abstract_mesh, AxisType.Manual)):
+        return share(*operands)
 
 
 def _spec_of(x: jax.ShapeDtypeStruct, mesh: Mesh) -> PartitionSpec:

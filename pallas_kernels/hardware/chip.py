@@ -31,6 +31,15 @@ class Chip:
     interpreted: bool = False
     """A CPU stands in for the chip, and Pallas's interpreter runs the kernel."""
 
+    @property
+    def capability(self) -> int:
+        """An NVIDIA card's compute capability, such as 89. It is 0 where unknown, and on other chips."""
+        return int(self.architecture.removeprefix("sm_") or 0) if self.platform == "cuda" else 0
+
+    def least_seconds(self, flops: float, bytes_moved: float) -> float:
+        """The roofline: what the arithmetic or the memory takes at the nominal rates."""
+        return max(flops / self.flops, bytes_moved / self.bandwidth)
+
 
 def _nvidia(kind: str, sm: int, cores: int, cache_mib: int, tflops: float, tb_per_second: float) -> Chip:
     return Chip(

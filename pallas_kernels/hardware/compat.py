@@ -1,6 +1,7 @@
 """Every private JAX name and version check, each with its reason."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -172,3 +173,15 @@ def tma_counts_packed_elements() -> bool:
     from jax.experimental.mosaic.gpu import launch_context
 
     return hasattr(launch_context, "SubBytePackingTransform")
+
+
+def from_registers(registers: Any, layout: Any, *, is_signed: bool | None = None) -> Any:
+    """A Mosaic array made of one thread's registers. Its constructor has only private arguments."""
+    from jax.experimental.mosaic import gpu as mgpu
+
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def without_gradient(exported: jax.export.Exported) -> jax.export.Exported:
+    """An exported function holds its gradient as a closure, which cannot be pickled."""
+    return dataclasses.replace(exported, _get_vjp=None)

@@ -15,6 +15,8 @@ from pallas_kernels.dispatch.interface import Specs
 from pallas_kernels.hardware.chip import MIB, Chip
 
 LANES = 128
+STEP_SECONDS = 0.35e-6
+"""What a step of the grid costs besides its work."""
 TABLE_WORDS = 1 << 17
 """Half of the scalar memory. The compiler needs the rest."""
 

@@ -46,11 +46,6 @@ _PASSES = {
 """The algorithms for float32 that Triton lowers, with their cost in 16-bit products."""
 
 
-def capability(chip: Chip) -> int:
-    """An NVIDIA card's compute capability, such as 89. It is 0 where unknown, and on AMD."""
-    return int(chip.architecture.removeprefix("sm_") or 0) if chip.platform == "cuda" else 0
-
-
 def is_gpu(chip: Chip) -> bool:
     return chip.platform in ("cuda", "rocm")
 
@@ -69,7 +64,7 @@ def ptx(instruction: str, x: jax.Array) -> jax.Array:
 
 def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> str | None:
     """Why no Triton kernel can take a problem."""
-    if 0 < capability(chip) < 80:
+    if 0 < chip.capability < 80:
         return f"XLA compiles Triton kernels for sm_80 and later, not {chip.architecture}"
     if plt is None:
         return f"JAX {jax.__version__} has no Triton lowering; pallas-kernels[triton] installs one that has"
@@ -80,7 +75,7 @@ def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> 
     for name, spec in (*problem.operands, *problem.outputs.items()):
         if spec.dtype.name not in _READABLE:
             return f"it does not read {spec.dtype}, the dtype of {name}"
-        if spec.dtype.name.startswith("float8") and capability(chip) < 89:
+        if spec.dtype.name.startswith("float8") and chip.capability < 89:
             return f"Triton reads {spec.dtype} only on sm_89 and later"
         # Pallas widens its offsets beyond 2^32 bytes, but they are signed.
         if spec.dtype.itemsize == 1 and 2**31 < math.prod(spec.shape) <= 2**32:

@@ -5,12 +5,11 @@ The constants come from Hopper. Other chips enter through their memory, cores, w
 
 import dataclasses
 import math
-from collections.abc import Iterable
 
 from jax.experimental import pallas as pl
 
 from pallas_kernels.hardware.chip import KIB, Chip
-from pallas_kernels.hardware.triton import SMALLEST_BLOCK, capability
+from pallas_kernels.hardware.triton import SMALLEST_BLOCK
 
 _REGISTERS = 255
 _COMFORTABLE_REGISTERS = 224  # by the estimate, beyond which ptxas starts to spill
@@ -46,7 +45,7 @@ def buffers(chip: Chip, stages: int) -> int:
 
 
 def multiplies_from_shared_memory(chip: Chip) -> bool:
-    return 90 <= capability(chip) < 120
+    return 90 <= chip.capability < 120
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,7 +102,3 @@ class Loop:
 def merging_seconds(splits: int, elements: int, chip: Chip) -> float:
     """To write float32 sums in parts, and to add them up in another kernel."""
     return 0 if splits == 1 else _LAUNCHING + 8 * splits * elements / chip.bandwidth
-
-
-def fastest_first[C](timed: Iterable[tuple[float, C]]) -> tuple[C, ...]:
-    return tuple(config for _, config in sorted(timed, key=lambda entry: entry[0]))

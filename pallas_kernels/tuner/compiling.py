@@ -5,7 +5,6 @@ helper does it on the CPU and hands the module back through `jax.export`. What i
 """
 
 import contextlib
-import dataclasses
 import functools
 import multiprocessing.connection
 import os
@@ -20,6 +19,7 @@ import jax
 
 from pallas_kernels.dispatch.interface import Kernel, Problem
 from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.compilation import NO_AUTOTUNING
 from pallas_kernels.tuner.pool import usable_cores
@@ -131,4 +131,4 @@ def serve(descriptor: int) -> None:
 def _export(kernel: Kernel, problem: Problem, config: Any, chip: Chip) -> jax.export.Exported:
     function = jax.jit(functools.partial(run_kernel, kernel, problem, config, chip))
     exported = jax.export.export(function, platforms=[chip.platform])(problem.inputs)
-    return dataclasses.replace(exported, _get_vjp=None)  # A closure, which cannot be sent.
+    return compat.without_gradient(exported)

@@ -101,7 +101,7 @@ class Outcome:
     @property
     def least_microseconds(self) -> float:
         """At the chip's nominal rates."""
-        return 1e6 * max(self.flops / self.chip.flops, self.bytes_moved / self.chip.bandwidth)
+        return 1e6 * self.chip.least_seconds(self.flops, self.bytes_moved)
 
     @property
     def winner(self) -> Trial | None:

@@ -82,8 +82,7 @@ def costliest_first(found: Iterable[Question]) -> list[Question]:
 
 
 def _least_seconds(question: Question) -> float:
-    problem, chip = question.problem, question.chip
-    return max(problem.flops / chip.flops, problem.bytes_moved / chip.bandwidth)
+    return question.chip.least_seconds(question.problem.flops, question.problem.bytes_moved)
 
 
 def recall(question: Question, search: Breadth, results: store.Store) -> Outcome | None:

@@ -20,7 +20,7 @@ import pytest
 from pallas_kernels.attention.hopper import upkeep
 from pallas_kernels.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 from pallas_kernels.hardware.chip import H100
-from pallas_kernels.hardware.hopper.chores import WARPS
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS as WARPS
 
 ROWS, COLUMNS = 64, 128
 
@@ -71,9 +71,7 @@ class Warps:
 
 
 class Card:
-    """It stands in for `chores`, and holds `resident` blocks at once."""
-
-    WARPS = WARPS
+    """It stands in for `signals` and `sums`, and holds `resident` blocks at once."""
 
     def __init__(self, order, heads_per_tile, chip, resident, seed):
         self.order, self.resident, self.warps = order, resident, Warps(seed)
@@ -138,7 +136,7 @@ class Card:
             self.warps_left[block] = len(roles)
             functions += [functools.partial(self._in_block, block, role) for role in roles]
         pallas = types.SimpleNamespace(warp_map=lambda run: run(None), wait_smem_to_gmem=lambda _: None)
-        with mock.patch.multiple(upkeep, chores=self, plgpu=pallas):
+        with mock.patch.multiple(upkeep, signals=self, sums=self, plgpu=pallas):
             self.warps.run(functions)
 
     def _in_block(self, block, role):

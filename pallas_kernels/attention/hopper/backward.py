@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import scores
 from pallas_kernels.attention.hopper import schedule, sequences, sides, upkeep
-from pallas_kernels.attention.hopper import sweep as kernel
 from pallas_kernels.attention.hopper.schedule import Schedule
-from pallas_kernels.attention.hopper.sweep import TILE, Sweep
+from pallas_kernels.attention.hopper.sweep import body
+from pallas_kernels.attention.hopper.sweep_plan import CONSUMERS, TILE, Sweep, allocate, has_upkeep
 from pallas_kernels.attention.plan import Plan, make_plan
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
@@ -61,18 +61,11 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     d_query = d_query[:, : problem.queries, :, : problem.dim].astype(jnp.float32)
     d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
     found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
-    if problem.scale is None:  # the kernel applies only a static scale
-        found["d_scale"] = scores.scale_gradient(problem, inputs, d_query)
-        found |= {
-            name: scores.with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")
-        }
-    elif is_summed:
+    if is_summed and problem.scale is not None:
         found["d_query"] = d_query * problem.scale
     if "bias" in problem.side_gradients:
         found["d_bias"] = _bias_gradient(raw["d_bias"], inputs["bias"].shape)
-    if "sinks" in problem.side_gradients:
-        found["d_sinks"] = scores.sink_gradient(inputs["sinks"], rows)
-    return {name: found[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
+    return scores.finish_gradients(problem, inputs, rows, found)
 
 
 def _run(
@@ -96,7 +89,7 @@ def _run(
         )
         for name in sweep.in_registers
     }
-    if kernel.has_upkeep(problem, sweep, chip):
+    if has_upkeep(problem, sweep, chip):
         order = dataclasses.replace(order, draws_all=True)
         stored["query_sums"] = sums.pop("query_sums")
         stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
@@ -104,14 +97,14 @@ def _run(
     else:
         sums |= order.counter()
     return launch(
-        functools.partial(kernel.body, problem, sweep, order, chip),
+        functools.partial(body, problem, sweep, order, chip),
         arrays,
         stored,
-        kernel.allocate(problem, sweep, chip),
+        allocate(problem, sweep, chip),
         name="attention_backward_" + "_".join(sweep.makes),
         chip=chip,
         blocks=order.blocks,
-        warpgroups=kernel.CONSUMERS + 1,
+        warpgroups=CONSUMERS + 1,
         sums=sums,
     )
 

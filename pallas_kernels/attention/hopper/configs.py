@@ -12,12 +12,13 @@ import numpy as np
 
 from pallas_kernels.attention import cache, visibility
 from pallas_kernels.attention.coverage import WORD
-from pallas_kernels.attention.hopper import backward, forward, sequences, sides, sweep
+from pallas_kernels.attention.hopper import backward, forward, pages, sides, sweep_plan
 from pallas_kernels.attention.hopper.backward import BackwardConfig
 from pallas_kernels.attention.hopper.forward import ForwardConfig
-from pallas_kernels.attention.hopper.sweep import TILE, Sweep
+from pallas_kernels.attention.hopper.sweep_plan import TILE, Sweep
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
+from pallas_kernels.dispatch.interface import fastest_first
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import mma
 
@@ -48,11 +49,11 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
             time *= _SPILL_PENALTY
         if size := cache.page_size(problem):
-            time *= 1 + _PIECE_PENALTY * (block_k // sequences.piece_rows(size, block_k))
+            time *= 1 + _PIECE_PENALTY * (block_k // pages.piece_rows(size, block_k))
         streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
         for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
-    return _fastest_first(timed)
+    return fastest_first(timed)
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,22 +68,18 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
     timed = []
     for (sweeps, block_q, block_k), stages, group_splits in itertools.product(shapes, (2, 3), splits):
         config = BackwardConfig(sweeps, block_q, block_k, stages, 1, group_splits)
-        plans = backward.sweeps(problem, config)
-        time = sum(_sweep_time(problem, plan, chip) for plan in plans)
+        passes = backward.sweeps(problem, config)
+        time = sum(_sweep_time(problem, sweep, chip) for sweep in passes)
         if time == math.inf:
             continue
         # Queries and output gradients in 16 bits, and one sweep's sums in float32.
         streamed = problem.queries * ((6 if sweeps == 1 else 2) * problem.dim + 2 * problem.value_dim)
         # With one sweep, the heads before and after these are in L2 too, being narrowed and cleared.
         share = 0.5 if sweeps == 1 and visibility.is_static(problem) else 1
-        steps = _steps(problem, plans[0].blocking)
+        steps = _steps(problem, passes[0].blocking)
         for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip, share)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
-    return _fastest_first(timed)
-
-
-def _fastest_first[C](timed: list[tuple[float, C]]) -> tuple[C, ...]:
-    return tuple(config for _, config in sorted(timed, key=lambda entry: entry[0]))
+    return fastest_first(timed)
 
 
 def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
@@ -97,27 +94,27 @@ def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sweep_time(problem: AttentionProblem, plan: Sweep, chip: Chip) -> float:
+def _sweep_time(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> float:
     """Infinite if the sweep does not fit."""
-    kept = sum(sweep.width(problem, name) for name in plan.in_registers)
-    spare = _MATRIX_REGISTERS[sweep.CONSUMERS] - (kept + len(plan.resident) * plan.block) // 2
-    if spare < 0 or sweep.allocate(problem, plan, chip) is None:
+    kept = sum(sweep_plan.width(problem, name) for name in sweep.in_registers)
+    spare = _MATRIX_REGISTERS[sweep_plan.CONSUMERS] - (kept + len(sweep.resident) * sweep.block) // 2
+    if spare < 0 or sweep_plan.allocate(problem, sweep, chip) is None:
         return math.inf
-    widths = kept + sum(sweep.width(problem, name) for name in plan.resident) + 128 * plan.adds_queries
-    widths -= 64 * (plan.adds_queries and problem.dim <= 64)
-    step = plan.block * (0.03 * widths + 3.2 + 2.5 * _arithmetic(problem)) + (
-        585 if plan.adds_queries else 300
+    widths = kept + sum(sweep_plan.width(problem, name) for name in sweep.resident) + 128 * sweep.adds_queries
+    widths -= 64 * (sweep.adds_queries and problem.dim <= 64)
+    step = sweep.block * (0.03 * widths + 3.2 + 2.5 * _arithmetic(problem)) + (
+        585 if sweep.adds_queries else 300
     )
-    if _option_registers(problem, plan.blocking) > spare + _OPTION_REGISTERS:
+    if _option_registers(problem, sweep.blocking) > spare + _OPTION_REGISTERS:
         step *= _SPILL_PENALTY
-    steps = _steps(problem, plan.blocking) * plan.heads_per_tile + 1
-    time = _makespan(steps, problem.batch * problem.heads // plan.heads_per_tile, chip) * step
+    steps = _steps(problem, sweep.blocking) * sweep.heads_per_tile + 1
+    time = _makespan(steps, problem.batch * problem.heads // sweep.heads_per_tile, chip) * step
 
     # Beside the steps: what clearing and narrowing the queries' sums holds up, and adding up a split group.
-    moved = 7 * problem.queries * problem.heads * problem.dim * plan.adds_queries
-    if plan.by_keys and plan.heads_per_tile < problem.group:
-        moved += 4 * problem.keys * (problem.heads // plan.heads_per_tile) * kept
-    return (time + 1e9 * problem.batch * moved / chip.bandwidth) * (1 + 0.005 * plan.stages)
+    moved = 7 * problem.queries * problem.heads * problem.dim * sweep.adds_queries
+    if sweep.by_keys and sweep.heads_per_tile < problem.group:
+        moved += 4 * problem.keys * (problem.heads // sweep.heads_per_tile) * kept
+    return (time + 1e9 * problem.batch * moved / chip.bandwidth) * (1 + 0.005 * sweep.stages)
 
 
 def _arithmetic(problem: AttentionProblem) -> float:

@@ -4,8 +4,8 @@ A step issues two products together: this block's scores, and the last block's w
 Consumers take turns, so that one's softmax runs under another's products. The pipeline never drains between
 tiles: a tile's first step carries the last product of the tile before, and then stores that one.
 
-ptxas lifts the wait for the second product above most of the softmax. Holding it down is 3 to 5% slower.
-So is any share of the exponentials as a polynomial, by 8% or more: it lengthens each consumer's chain.
+ptxas lifts the wait for the second product above most of the softmax, which is faster than holding it down.
+All exponentials stay on the special-function unit, as a polynomial would lengthen each consumer's chain.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import scores
-from pallas_kernels.attention.hopper import schedule, sequences, sides
+from pallas_kernels.attention.hopper import pages, schedule, sequences, sides
 from pallas_kernels.attention.hopper.schedule import Queue, Schedule, Work
 from pallas_kernels.attention.hopper.sides import RegisterBlock
 from pallas_kernels.attention.plan import make_plan, most_partial_blocks
@@ -27,6 +27,7 @@ from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, mma, sync, tiles
+from pallas_kernels.hardware.hopper.boxes import align_rows
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch, scratch_bytes, specialise
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
@@ -67,10 +68,10 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
     for query_stages, out_columns in ((2, problem.value_dim), (1, problem.value_dim), (1, 128), (1, 64)):
         scratch = Scratch(
             queries=ring(query_stages, config.block_q, problem.dim),
-            keys=sequences.allocate_ring(
+            keys=pages.allocate_ring(
                 problem, "key", config.stages, config.block_k, consumers=config.consumers
             ),
-            values=sequences.allocate_ring(
+            values=pages.allocate_ring(
                 problem, "value", config.stages, config.block_k, consumers=config.consumers
             ),
             bias=sides.allocate_bias(problem, config.blocking, config.stages, config.consumers),
@@ -94,14 +95,14 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
     )
     rows = {"query": config.block_q, "key": config.block_k, "value": config.block_k}
     if problem.has("page_table"):
-        arrays = sequences.prepare_pages(problem, inputs, config.block_k)
+        arrays = pages.prepare(problem, inputs, config.block_k)
     else:
         arrays = sequences.prepare(inputs, rows, cleaned=("value",))
     arrays |= sides.prepare(problem, inputs, config.blocking) | order.tables(plan)
     padded = {
         name: jax.ShapeDtypeStruct((*spec.shape[:2], sizes["tile"] * config.block_q), spec.dtype)
         for name, spec in problem.outputs.items()
-    } | {"out": jax.eval_shape(sequences.align, problem.outputs["out"])}
+    } | {"out": jax.eval_shape(align_rows, problem.outputs["out"])}
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
         shared = (problem, config, refs, scratch, Queue(order, refs, scratch.mailbox))

@@ -12,7 +12,7 @@ from pallas_kernels.attention.hopper.backward import BackwardConfig, backward
 from pallas_kernels.attention.hopper.decode import configs as decode_configs
 from pallas_kernels.attention.hopper.decode.stream import DecodeConfig, decode
 from pallas_kernels.attention.hopper.forward import ForwardConfig, forward
-from pallas_kernels.attention.hopper.sequences import SWIZZLE_ROWS
+from pallas_kernels.attention.hopper.pages import SWIZZLE_ROWS
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
 from pallas_kernels.dispatch.notices import warn_once
@@ -38,11 +38,8 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
             return f"it takes bfloat16 and float16, not {problem.dtype}"
         if (widest := max(problem.dim, problem.value_dim)) > WIDEST_HEAD:
             return f"it takes head dims up to {WIDEST_HEAD}, not {widest}"
-        if mod := problem.score_mod:
-            if mod.obstacle:
-                return mod.obstacle
-            if set(mod.operands) & set(problem.side_gradients):
-                return "it makes no gradient for an array that score_mod closes over"
+        if reason := problem.score_mod_obstacle:
+            return reason
         return None if self.configs(problem, chip) else "no block shape fits in shared memory"
 
 
@@ -63,7 +60,7 @@ class _Decode(_HopperKernel[DecodeConfig]):
     def standing(self, problem: AttentionProblem, chip: Chip) -> Standing | None:
         if super().standing(problem, chip) is None or problem.queries > decode_configs.MOST_QUERIES:
             return None
-        return Standing.SPECIALIST if decode_configs.beats_forward(problem) else Standing.PORTABLE
+        return Standing.SPECIALIST if problem.queries <= decode_configs.FEW_QUERIES else Standing.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         sides = problem_without_lookups(problem).side_operands

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.plan import Plan, Visits
-from pallas_kernels.hardware.hopper import chores, interpreter
+from pallas_kernels.hardware.hopper import interpreter, signals
 from pallas_kernels.hardware.hopper.launch import Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
@@ -181,7 +181,7 @@ class Queue:
         return self._draw() + (0 if self.schedule.draws_all else self.schedule.blocks)
 
     def _draw(self) -> jax.Array:
-        return chores.draw(self.refs["tickets"], TILES_DRAWN)
+        return signals.draw(self.refs["tickets"], TILES_DRAWN)
 
     def _plan_of(self, table: str, batch: jax.Array, head: jax.Array) -> Ref:
         return select(self.refs[table], batch, lax.div(head, np.int32(self.schedule.heads_per_plan)))

@@ -15,12 +15,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.coverage import WORD, pack_bits
 from pallas_kernels.attention.hopper.schedule import select
-from pallas_kernels.attention.hopper.sequences import align
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import layouts, tiles
-from pallas_kernels.hardware.hopper.boxes import pad_to
+from pallas_kernels.hardware.hopper.boxes import align_rows, pad_to
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
@@ -55,7 +54,7 @@ def prepare(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> di
             words = jnp.moveaxis(pack_bits(x, streamed_axis), tile_axis, -1)
             prepared[name] = pad_to(pad_to(words, 2, blocks[streamed_axis] // WORD), 3, blocks[tile_axis])
         else:
-            prepared[name] = align(x.astype(_bias_dtype(problem)))
+            prepared[name] = align_rows(x.astype(_bias_dtype(problem)))
     return prepared
 
 

@@ -12,7 +12,6 @@ Shared memory bounds a step before the tensor cores do, so overlapping one step 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,125 +20,30 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import scores
-from pallas_kernels.attention.hopper import schedule, sequences, sides
+from pallas_kernels.attention.hopper import sequences, sides
 from pallas_kernels.attention.hopper.schedule import Queue, Schedule, Work, select
 from pallas_kernels.attention.hopper.sides import RegisterBlock
+from pallas_kernels.attention.hopper.sweep_plan import (
+    CONSUMERS,
+    TILE,
+    TILE_END,
+    Scratch,
+    Sweep,
+    has_upkeep,
+    query_part,
+    width,
+)
 from pallas_kernels.attention.hopper.upkeep import Upkeep
 from pallas_kernels.attention.plan import most_partial_blocks
 from pallas_kernels.attention.problem import AttentionProblem
-from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, mma, tiles
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, scratch_bytes, specialise
-from pallas_kernels.hardware.hopper.ring import Ring
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, specialise
 from pallas_kernels.hardware.hopper.tiles import Tile
-
-CONSUMERS = 2
-TILE = CONSUMERS * WARPGROUP_ROWS
 
 type Totals = dict[str, mma.Accumulator]
 type Progress = tuple[jax.Array, Totals]
 """The streamed blocks so far, and the gradients in registers."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    tiles: Literal["queries", "keys"]
-    makes: tuple[str, ...]
-    """The operands whose gradients it makes: "query", "key", "value", "bias"."""
-    block: int
-    """The rows of a streamed block."""
-    stages: int
-    heads_per_tile: int = 1
-    """The query heads that stream past a tile of keys."""
-
-    @property
-    def by_keys(self) -> bool:
-        return self.tiles == "keys"
-
-    @property
-    def blocking(self) -> Blocking:
-        return Blocking(*((self.block, TILE) if self.by_keys else (TILE, self.block)), self.tiles)
-
-    @property
-    def needs_score_gradient(self) -> bool:
-        return self.makes != ("value",)
-
-    @property
-    def resident(self) -> tuple[str, ...]:
-        """The left operands of the scores' product and, if needed, of their gradient's."""
-        return (("key", "value") if self.by_keys else ("query", "d_out"))[: 1 + self.needs_score_gradient]
-
-    @property
-    def streamed(self) -> tuple[str, ...]:
-        """The right operands of both."""
-        return ("query", "d_out") if self.by_keys else ("key", "value")
-
-    @property
-    def in_registers(self) -> tuple[str, ...]:
-        """The gradients of the tile's own side."""
-        return tuple(
-            name for name in self.makes if name in (("key", "value") if self.by_keys else ("query",))
-        )
-
-    @property
-    def adds_queries(self) -> bool:
-        return self.by_keys and "query" in self.makes
-
-
-class Scratch(NamedTuple):
-    rings: dict[str, Ring]
-    rows: Ref | None
-    """Statistics of the streamed queries, which arrive with them."""
-    bias: Ring | None
-    d_scores: Ref | None
-    """Each consumer's part of the queries' gradient needs the scores of both."""
-    d_scores_written: Ref | None
-    d_query: Ref | None
-    mailbox: Ring
-
-
-def width(problem: AttentionProblem, name: str) -> int:
-    return problem.dim if name in ("query", "key") else problem.value_dim
-
-
-def _query_part(problem: AttentionProblem, sweep: Sweep) -> int:
-    """The columns of a consumer's 64 rows of the queries' gradient. They split it by rows if they can."""
-    return 32 if sweep.block == WARPGROUP_ROWS and problem.dim <= 64 else 64
-
-
-def allocate(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> Scratch | None:
-    """The roomiest scratch that fits. The second streamed operand is done with soonest, so it needs least."""
-    ring = functools.partial(tiles.allocate_ring, dtype=problem.dtype, consumers=CONSUMERS)
-    statistics = len(scores.row_names(problem)) * sweep.by_keys
-    first, second = sweep.streamed
-    for resident_stages, second_stages in ((2, sweep.stages), (1, sweep.stages), (1, sweep.stages - 1)):
-        rings = {
-            name: ring(stages, TILE, width(problem, name))
-            for name, stages in zip(sweep.resident, (resident_stages, 1), strict=False)
-        }
-        rings[first] = ring(sweep.stages, sweep.block, width(problem, first), other_copies=statistics)
-        rings[second] = ring(second_stages, sweep.block, width(problem, second))
-        fused = sweep.adds_queries
-        scratch = Scratch(
-            rings,
-            rows=plgpu.SMEM((sweep.stages, statistics, sweep.block), jnp.float32) if statistics else None,
-            bias=sides.allocate_bias(problem, sweep.blocking, second_stages, CONSUMERS),
-            d_scores=tiles.allocate(2, TILE, sweep.block, problem.dtype) if fused else None,
-            d_scores_written=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=3) if fused else None,
-            d_query=tiles.allocate(CONSUMERS, 64, _query_part(problem, sweep), jnp.float32)
-            if fused
-            else None,
-            mailbox=schedule.allocate_mailbox(CONSUMERS),
-        )
-        if scratch_bytes(scratch) <= chip.scratch_bytes:
-            return scratch
-    return None
-
-
-def has_upkeep(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> bool:
-    """Otherwise XLA clears and narrows the queries' sums. The gradient of a traced scale needs them whole."""
-    return sweep.adds_queries and problem.scale is not None and not chip.interpreted
 
 
 def body(
@@ -352,7 +256,7 @@ class _Consumer(_Role):
         """Where this consumer's part of a block's query gradient begins."""
         if self.sweep.block > WARPGROUP_ROWS:
             return self.index * WARPGROUP_ROWS, 0
-        return 0, self.index * _query_part(self.problem, self.sweep)
+        return 0, self.index * query_part(self.problem, self.sweep)
 
     def _start_query_gradient(
         self, number: jax.Array, item: jax.Array, d_scores: jax.Array
@@ -361,13 +265,13 @@ class _Consumer(_Role):
 
         Two slots suffice: the other consumer wrote its last block only after it had read the one before.
         """
-        assert self.scratch.d_scores_written is not None
-        shared, written = Tile.of(self.scratch.d_scores, item & 1), self.scratch.d_scores_written.at[item & 1]
+        assert self.scratch.meetings is not None
+        shared, written = Tile.of(self.scratch.d_scores, item & 1), self.scratch.meetings.at[item & 1]
         self._own_rows(shared).write(d_scores)
         tiles.fence()
         plgpu.barrier_arrive(written)
         query, column = self._query_corner()
-        keys = self._operand("key", number).column_band(column, _query_part(self.problem, self.sweep))
+        keys = self._operand("key", number).column_band(column, query_part(self.problem, self.sweep))
         plgpu.barrier_wait(written)
         return mma.start(shared.column_band(query, WARPGROUP_ROWS).T, keys)
 
@@ -389,11 +293,9 @@ class _Consumer(_Role):
 
     def _store(self, number: jax.Array, work: Work, totals: Totals) -> None:
         """Gradients leave through this consumer's rows of the first resident tile."""
-        if (
-            self.scratch.d_scores_written is not None
-        ):  # the other consumer's last product reads those rows too
-            plgpu.barrier_arrive(self.scratch.d_scores_written.at[2])
-            plgpu.barrier_wait(self.scratch.d_scores_written.at[2])
+        if self.scratch.meetings is not None:  # the other consumer's last product reads those rows too
+            plgpu.barrier_arrive(self.scratch.meetings.at[TILE_END])
+            plgpu.barrier_wait(self.scratch.meetings.at[TILE_END])
         ring = self.scratch.rings[self.sweep.resident[0]]
         staging = self._own_rows(Tile.of(ring.data, ring.slot(number)))
         corner = (work.batch, work.tile * TILE + self.index * WARPGROUP_ROWS, work.head, 0)

@@ -23,8 +23,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.hardware.hopper import chores
-from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
+from pallas_kernels.hardware.hopper import signals, sums
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS, Index, Ref, divide
 
 _SLICE_ROWS = 32
 """Twice as many for head dims up to 64. Every block of queries is a whole number of slices."""
@@ -68,12 +68,12 @@ class Upkeep:
 
     def before_tile(self, work: Work) -> None:
         """The producer holds a tile back until its heads' sums are clear."""
-        chores.wait(self._counters, self._counts(work.batch, work.head).cleared, self._slices.size("tile"))
+        signals.wait(self._counters, self._counts(work.batch, work.head).cleared, self._slices.size("tile"))
 
     def after_tile(self, work: Work, later_stores: int) -> None:
         """A consumer reports that its additions have landed. It has started `later_stores` since the last."""
         plgpu.wait_smem_to_gmem(later_stores)
-        chores.signal(self._counters, self._counts(work.batch, work.head).finished)
+        signals.signal(self._counters, self._counts(work.batch, work.head).finished)
 
     def begin(self) -> None:
         """For the consumers, before their first tile."""
@@ -138,11 +138,11 @@ class Upkeep:
     def _each(self, counter: _Counter, first: int, stop: int, chore: Callable[[jax.Array], None]) -> None:
         def run(number: jax.Array) -> jax.Array:
             chore(number)
-            return first + chores.draw(self._counters, counter.value)
+            return first + signals.draw(self._counters, counter.value)
 
         if first < stop:
             lax.while_loop(
-                lambda number: number < stop, run, first + chores.draw(self._counters, counter.value)
+                lambda number: number < stop, run, first + signals.draw(self._counters, counter.value)
             )
 
     def _counts(self, batch: Index, head: Index) -> _Counts:
@@ -159,17 +159,19 @@ class Upkeep:
         """Not too early, or the zeros would leave L2 before anything is added to them."""
         group, _ = divide(number, self._slices.group_tickets)
         lead = max(self.order.blocks, self.order.group_tickets)
-        chores.wait(self._counters, _Counter.TILES.value, group * self.order.group_tickets - lead)
+        signals.wait(self._counters, _Counter.TILES.value, group * self.order.group_tickets - lead)
         self._clear(number)
 
     def _clear(self, number: jax.Array) -> None:
         counts, corner = self._locate(number)
-        chores.zero(self._sums, corner, self._rows)
-        chores.signal(self._counters, counts.cleared)
+        sums.zero(self._sums, corner, self._rows)
+        signals.signal(self._counters, counts.cleared)
 
     def _narrow(self, in_flight: int, number: jax.Array) -> None:
         counts, corner = self._locate(number)
-        chores.wait(self._counters, counts.finished, self.order.size("tile") * self.consumers * chores.WARPS)
+        signals.wait(
+            self._counters, counts.finished, self.order.size("tile") * self.consumers * WARPGROUP_WARPS
+        )
         scale = self.problem.scale
         assert scale is not None
-        chores.narrow(self._sums, self.refs["d_query"], corner, self._rows, scale=scale, in_flight=in_flight)
+        sums.narrow(self._sums, self.refs["d_query"], corner, self._rows, scale=scale, in_flight=in_flight)

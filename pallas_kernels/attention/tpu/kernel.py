@@ -14,7 +14,6 @@ from pallas_kernels.hardware.chip import Chip, named
 
 _BLOCKS = (128, 256, 512, 1024)
 _FEW_QUERIES = 16
-_STEP_SECONDS = 0.35e-6
 _SCORE_SECONDS = 5e-12  # The softmax, on the vector unit.
 
 
@@ -33,10 +32,10 @@ class TpuAttention(Kernel[AttentionProblem, Config]):
             return "it needs a TPU"
         if reason := tpu.unfit_product(problem.dtype, problem.precision):
             return reason
-        if problem.score_mod and problem.score_mod.obstacle:
-            return problem.score_mod.obstacle
-        if set(problem.side_gradients) - {"bias", "sinks"}:
-            return "it has no gradient for a traced scale, or for what a score_mod closes over"
+        if reason := problem.score_mod_obstacle:
+            return reason
+        if "scale" in problem.side_gradients:
+            return "it makes no gradient for a traced scale"
         if not _legal_configs(problem, chip):
             return "no block size fits both the chip's VMEM and its scalar memory"
         return None
@@ -71,7 +70,9 @@ def _seconds(layout: Layout, chip: Chip) -> float:
     copy = layout.keys * width * layout.problem.dtype.itemsize / chip.bandwidth
     # Segments and masks hide blocks that `span` cannot see, and smaller blocks follow them more closely.
     coarseness = 1 + visibility.is_irregular(layout.problem) * (layout.queries + layout.keys) / 2048
-    return float(visits.sum() * max(compute, copy) * coarseness + visits.size * visits.max() * _STEP_SECONDS)
+    return float(
+        visits.sum() * max(compute, copy) * coarseness + visits.size * visits.max() * tpu.STEP_SECONDS
+    )
 
 
 KERNEL = TpuAttention()

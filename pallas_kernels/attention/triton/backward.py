@@ -69,16 +69,9 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     for makes in KEY_SWEEPS[config.key_sweeps]:
         found |= _key_gradients(problem, config.by_keys, makes, config.group_splits, chip, arrays)
     found["d_query"] = _query_gradient(problem, config.by_queries, chip, arrays)
-    if problem.scale is None:  # The kernels apply only a static scale.
-        found["d_scale"] = scores.scale_gradient(problem, inputs, found["d_query"])
-        found |= {
-            name: scores.with_traced_scale(problem, inputs, found[name]) for name in ("d_query", "d_key")
-        }
     if "bias" in problem.side_gradients:
         found["d_bias"] = _bias_gradient(problem, config.by_queries, chip, arrays)
-    if "sinks" in problem.side_gradients:
-        found["d_sinks"] = scores.sink_gradient(inputs["sinks"], rows)
-    return {name: found[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
+    return scores.finish_gradients(problem, inputs, rows, found)
 
 
 class _Derivative(NamedTuple):

@@ -13,9 +13,10 @@ from pallas_kernels.attention.triton import blocks
 from pallas_kernels.attention.triton.backward import KEY_SWEEPS, BackwardConfig
 from pallas_kernels.attention.triton.forward import ForwardConfig
 from pallas_kernels.attention.visibility import Blocking
-from pallas_kernels.hardware import triton, triton_costs
+from pallas_kernels.dispatch.interface import fastest_first
+from pallas_kernels.hardware import triton_costs
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.hardware.triton_costs import Loop, block_sizes, fastest_first, merging_seconds
+from pallas_kernels.hardware.triton_costs import Loop, block_sizes, merging_seconds
 
 type Shape = tuple[int, int, int, int]
 """Tile, streamed block, warps and stages."""
@@ -108,9 +109,8 @@ def _steps(problem: AttentionProblem, blocking: Blocking) -> tuple[int, float, f
     """A head's tiles, and their mean and longest number of steps. An unknown pattern counts as half empty."""
     span = visibility.span(problem, {}, blocking)
     steps = (span.stop - span.first).ravel()
-    if (
-        problem.has("query_offset") and blocking.tiles == "queries"
-    ):  # Usually, the queries are the last tokens.
+    if problem.has("query_offset") and blocking.tiles == "queries":
+        # Usually, the queries are the last tokens.
         reach = problem.keys if problem.before is None else problem.before + blocking.queries
         steps = steps.clip(min=pl.cdiv(min(reach, max(problem.keys - problem.queries, 1)), blocking.keys))
     if visibility.is_irregular(problem) or problem.has("key_lengths"):
@@ -139,7 +139,7 @@ def _loop(
     copies = triton_costs.buffers(chip, stages) + in_parts + 0.5 * (stages == 1)
     dense = [spec for spec in problem.side_operands.values() if 1 not in spec.shape[2:4]]
     side_bytes = sum(spec.dtype.itemsize for spec in dense) + (problem.mask_mod is not None)
-    weight_tiles = len(makes) if triton.capability(chip) >= 100 else 1
+    weight_tiles = len(makes) if chip.capability >= 100 else 1
     shared_bytes = itemsize * (tile * resident * (1 + in_parts / 2) + block * (dim + value_dim) * copies)
     shared_bytes += tile * block * (weight_tiles * itemsize + side_bytes * max(stages - 1, 1))
 

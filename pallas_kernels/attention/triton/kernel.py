@@ -30,10 +30,8 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
         as_run = problem_without_lookups(problem)
         if reason := triton.obstacle(as_run, chip, problem.dtype, problem.precision or "default"):
             return reason
-        if problem.score_mod and problem.score_mod.obstacle:
-            return problem.score_mod.obstacle
-        if set(problem.side_gradients) - {"bias", "sinks", "scale"}:
-            return "it makes no gradient for an array that score_mod closes over"
+        if reason := problem.score_mod_obstacle:
+            return reason
         if not self.configs(problem, chip):
             return (
                 f"no block of head dim {problem.dim} fits in {chip.scratch_bytes >> 10} KiB of shared memory"

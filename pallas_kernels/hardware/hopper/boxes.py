@@ -37,6 +37,11 @@ def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Arra
     return lax.pad(x, jnp.array(value, x.dtype), widths) if x.shape[axis] % multiple else x
 
 
+def align_rows(x: jax.Array) -> jax.Array:
+    """Makes the rows as long as TMA needs them. Most already are, and then nothing is copied."""
+    return pad_to(x, -1, ALIGNMENT_BYTES // x.dtype.itemsize)
+
+
 @dataclasses.dataclass(frozen=True)
 class Box:
     """A matrix in shared memory, and the place in a [batch, rows, columns] array that it mirrors."""

@@ -1,7 +1,8 @@
 """Running Hopper kernels on a CPU, in Pallas's interpreter.
 
 The interpreter has no inline PTX, atomics or reducing copies. A building block that needs one asks
-`is_active()` and says the same thing in plain Pallas; kernels themselves never ask.
+`is_active()` and says the same thing in plain Pallas. Only `signals` and `sums` have no such form: without
+them, attention's tiles are dealt in rotation, and XLA clears and narrows the sums.
 """
 
 import contextlib

@@ -22,6 +22,7 @@ type Index = int | jax.Array
 
 WARPGROUP_ROWS = 64
 """The rows of one wgmma."""
+WARPGROUP_WARPS = 4
 
 # Two blocks are enough to interleave tiles, and make every block loop over several.
 STAND_IN = dataclasses.replace(H100, cores=2)

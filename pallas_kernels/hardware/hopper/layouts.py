@@ -1,4 +1,4 @@
-"""Where the elements of a value sit in a warpgroup's registers."""
+"""Where the elements of a value sit: in a warpgroup's registers, or swizzled in shared memory."""
 
 import functools
 import operator
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter
 from pallas_kernels.hardware.hopper.launch import Ref
 
@@ -27,6 +28,10 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 UNPAIRED = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
+
+SWIZZLE_BYTES = 128
+SWIZZLE = (plgpu.SwizzleTransform(SWIZZLE_BYTES),)  # type: ignore[abstract]
+SWIZZLED = plgpu.RefType(SWIZZLE)
 
 _UNPACK = "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
 
@@ -64,7 +69,7 @@ def ramp(first: jax.Array, shape: tuple[int, int], per_row: int, per_column: int
             constants = ir.DenseElementsAttr.get(steps.astype(np.int32), type=pair.type)
             offsets = arith.constant(pair.type, constants)  # type: ignore[call-arg, arg-type]
             registers.flat[place] = arith.addi(corners, offsets)
-        return mgpu.FragmentedArray(_registers=registers, _layout=index.layout, _is_signed=True)
+        return compat.from_registers(registers, index.layout, is_signed=True)
 
     return count(plain)
 
@@ -101,6 +106,6 @@ def widen(matrix: jax.Array) -> jax.Array:
             word = mgpu.utils.bitcast(pair, ir.IntegerType.get_signless(32))
             halves = mgpu.utils.inline_ptx(_UNPACK, word, result_types=(f32, f32))
             registers[index] = vector.from_elements(ir.VectorType.get((2,), f32), halves)
-        return mgpu.FragmentedArray(_registers=registers, _layout=pairs.layout, _is_signed=None)
+        return compat.from_registers(registers, pairs.layout)
 
     return unpack(matrix)

@@ -16,9 +16,10 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware import compat
+from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
-from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, SWIZZLED, Tile, chunk_width
+from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile, chunk_width
 
 Accumulator = NewType("Accumulator", jax.Array)
 """Float32 registers that a product may still be writing. Only `start` and `wait` may touch them."""
@@ -71,12 +72,14 @@ def start(a: Tile | jax.Array, b: Tile, total: Accumulator | None = None) -> Acc
 
     in_registers = layouts.MATRIX if a.dtype.itemsize == 2 else plgpu.Layout.WGMMA_8BIT
     a_type, a_argument = (
-        ((SWIZZLED, layouts.SCALAR), (a.buffer, _offset(a))) if isinstance(a, Tile) else (in_registers, a)
+        ((layouts.SWIZZLED, layouts.SCALAR), (a.buffer, _offset(a)))
+        if isinstance(a, Tile)
+        else (in_registers, a)
     )
     shape = (a.shape[0], b.shape[1])
 
     @plgpu.inline_mgpu(
-        arg_types=(a_type, (SWIZZLED, layouts.SCALAR), None if total is None else layouts.UNPAIRED),
+        arg_types=(a_type, (layouts.SWIZZLED, layouts.SCALAR), None if total is None else layouts.UNPAIRED),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.float32), layouts.UNPAIRED),
     )
     def issue(_: Any, a_value: Any, b_value: Any, before: Any) -> mgpu.FragmentedArray:
@@ -153,9 +156,7 @@ def _offset(tile: Tile) -> jax.Array:
 
 
 def _address(buffer: ir.Value, offset: mgpu.FragmentedArray) -> ir.Value:
-    pointer = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(buffer))
-    base = mgpu.FragmentedArray.splat(pointer, (), is_signed=True)
-    return (((base & 0x3FFFF) >> 4) + offset).registers.item()
+    return ptx.register(((ptx.address(buffer) & 0x3FFFF) >> 4) + offset)
 
 
 def _words(matrix: mgpu.FragmentedArray) -> list[ir.Value]:
@@ -214,4 +215,4 @@ def _assembly(
     for i in range(count):
         registers[i] = vector.broadcast(ir.VectorType.get((1,), f32), llvm.extractvalue(f32, fields, [i]))
     registers = registers.reshape(layout.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+    return compat.from_registers(registers, layout)

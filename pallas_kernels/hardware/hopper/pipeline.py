@@ -15,10 +15,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware.hopper import boxes, interpreter, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
+from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS, Index, Ref, divide
 
 _FILLED, _EMPTIED = 0, 1
-_WARPS = 4  # in a warpgroup
 
 _INITIALISE = """{{
     .reg .pred elected, first;
@@ -79,7 +78,7 @@ class Pipeline:
         if interpreter.is_active():
             return
         in_cluster = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
-        arrivals = [1] * self.stages + [self.readers * _WARPS * self.cluster] * self.stages
+        arrivals = [1] * self.stages + [self.readers * WARPGROUP_WARPS * self.cluster] * self.stages
         lines = (f"@first mbarrier.init.shared::cta.b64 [$0 + {8 * i}], {n};" for i, n in enumerate(arrivals))
         text = _INITIALISE.format(
             barriers="".join(lines), synchronise=in_cluster if self.cluster > 1 else "bar.sync 0;"

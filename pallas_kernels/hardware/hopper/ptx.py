@@ -13,7 +13,6 @@ from jaxlib.mlir.dialects import llvm
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, layouts
 from pallas_kernels.hardware.hopper.launch import Index, Ref
-from pallas_kernels.hardware.hopper.tiles import SWIZZLED
 
 type Integer = Any
 """A scalar `mgpu.FragmentedArray`, for its operators. Unlike Pallas's scalars it may differ by thread."""
@@ -33,7 +32,7 @@ def call(
 ) -> Any:
     """Runs `function(context, *swizzled, *refs, *inputs, *matrices, *indices)` as the kernel is lowered."""
     types = (
-        *[SWIZZLED] * len(swizzled),
+        *[layouts.SWIZZLED] * len(swizzled),
         *[plgpu.RefType()] * len(refs),
         *[compat.read_only_ref_type()] * len(inputs),
         *[layouts.MATRIX] * len(matrices),
@@ -101,7 +100,7 @@ def assemble(registers: Sequence[ir.Value], shape: tuple[int, ...], dtype: Any, 
     for i, each in enumerate(registers):
         typed[i] = llvm.bitcast(register_type, each)
     typed = typed.reshape(layout.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=typed, _layout=layout, _is_signed=None)
+    return compat.from_registers(typed, layout)
 
 
 def reciprocal(x: jax.Array) -> jax.Array:

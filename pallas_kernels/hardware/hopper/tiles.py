@@ -17,17 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import vector
 
-from pallas_kernels.hardware.hopper import interpreter, layouts
+from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
 from pallas_kernels.hardware.hopper.launch import Index, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
-CHUNK_BYTES = 128
+CHUNK_BYTES = layouts.SWIZZLE_BYTES
 _UNSWIZZLED = 16
-_SWIZZLE = (plgpu.SwizzleTransform(CHUNK_BYTES),)  # type: ignore[abstract]
-SWIZZLED = plgpu.RefType(_SWIZZLE)
 
 
 def chunk_width(dtype: DTypeLike) -> int:
@@ -42,7 +39,7 @@ def chunk_count(columns: int, dtype: DTypeLike) -> int:
 def allocate(slots: int, rows: int, columns: int, dtype: DTypeLike) -> Any:
     """Scratch for `slots` matrices. `rows` is a multiple of 8, the period of the swizzle."""
     shape = (slots, chunk_count(columns, dtype), rows, chunk_width(dtype))
-    return plgpu.SMEM(shape, dtype, transforms=_SWIZZLE)
+    return plgpu.SMEM(shape, dtype, transforms=layouts.SWIZZLE)
 
 
 def allocate_ring(
@@ -92,12 +89,10 @@ class Tile:
         """Some of the stored columns. It starts on a chunk, or lies within one and is only used by wgmma."""
         return dataclasses.replace(self, first_column=self.first_column + first, columns=count)
 
-    def load(
-        self, source: Ref, index: tuple[Index, ...], barrier: Ref, *, rows_axis: int, **options: Any
-    ) -> None:
+    def load(self, source: Ref, index: tuple[Index, ...], barrier: Ref, *, rows_axis: int) -> None:
         """Starts to copy from global memory. `index` is the first element; the last axis has the columns."""
         for chunk, window in self._windows(source, index, rows_axis):
-            plgpu.copy_gmem_to_smem(window, chunk, barrier, **options)
+            plgpu.copy_gmem_to_smem(window, chunk, barrier)
 
     def store(self, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
         """Starts to copy to global memory, as one group for `wait_for_stores`."""
@@ -139,7 +134,7 @@ class Tile:
             chunks[...] = value.reshape(self.rows, -1, width).transpose(1, 0, 2)
             return
 
-        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.MATRIX))
+        @plgpu.inline_mgpu(arg_types=(layouts.SWIZZLED, layouts.MATRIX))
         def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
             registers.store_tiled(mgpu.memref_unsqueeze(ref, 0), swizzle=CHUNK_BYTES)
 
@@ -152,7 +147,7 @@ class Tile:
             chunks[...] = value.reshape(-1, chunk_width(self.dtype), self.rows).transpose(0, 2, 1)
             return
 
-        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.MATRIX))
+        @plgpu.inline_mgpu(arg_types=(layouts.SWIZZLED, layouts.MATRIX))
         def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
             transposed = mgpu.memref_transpose(mgpu.memref_unsqueeze(ref, 0), (1, 0, 3, 2))
             registers.store_tiled(transposed, swizzle=CHUNK_BYTES)
@@ -167,18 +162,17 @@ class Tile:
             chunks[...] = jnp.where((first <= row) & (row < stop), chunks[...], jnp.zeros((), self.dtype))
             return
 
-        @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.SCALAR, layouts.SCALAR))
+        @plgpu.inline_mgpu(arg_types=(layouts.SWIZZLED, layouts.SCALAR, layouts.SCALAR))
         def clear(_: Any, ref: Any, low: mgpu.FragmentedArray, high: mgpu.FragmentedArray) -> None:
             # The swizzle stays within a row. Eight threads take one, and the warpgroup sixteen at a time.
-            thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=True) & 127
-            start = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
-            address = (thread * 16 + mgpu.FragmentedArray.splat(start, (), is_signed=True)).registers.item()
+            thread = ptx.thread()
+            address = ptx.register(thread * 16 + ptx.address(ref))
             for chunk, band in itertools.product(range(chunks.shape[0]), range(0, self.rows, 16)):
                 row, offset = (thread >> 3) + band, (chunk * self.buffer.shape[2] + band) * CHUNK_BYTES
                 mgpu.utils.inline_ptx(
                     f"st.shared.v4.b32 [$0 + {offset}], {{0, 0, 0, 0}};",
                     address,
-                    predicate=((row < low) | (row >= high)).registers.item(),
+                    predicate=ptx.register((row < low) | (row >= high)),
                 )
 
         clear(chunks, first, stop)
@@ -201,7 +195,7 @@ class Tile:
         layout = layouts.UNPAIRED if one_by_one else layouts.MATRIX
 
         @plgpu.inline_mgpu(
-            arg_types=(SWIZZLED,), return_type=plgpu.ShapeDtypeStruct(self.shape, self.dtype, layout)
+            arg_types=(layouts.SWIZZLED,), return_type=plgpu.ShapeDtypeStruct(self.shape, self.dtype, layout)
         )
         def load(_: Any, ref: Any) -> mgpu.FragmentedArray:
             ref = mgpu.memref_unsqueeze(ref, 0)

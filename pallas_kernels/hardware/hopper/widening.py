@@ -15,9 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 
+from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, layouts
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
-from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, SWIZZLED, Tile
+from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile
 
 FORMATS = tuple(map(jnp.dtype, ["float8_e4m3fn", "float8_e5m2", "int8"]))
 
@@ -40,7 +41,7 @@ def read(tile: Tile, dtype: DTypeLike) -> jax.Array:
         return tile.read()[:, stored_column(jnp.arange(tile.columns))].astype(dtype)
 
     @plgpu.inline_mgpu(
-        arg_types=(SWIZZLED,),
+        arg_types=(layouts.SWIZZLED,),
         return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(dtype), layouts.MATRIX),
     )
     def load(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
@@ -57,7 +58,7 @@ def read_transposed(tile: Tile, dtype: DTypeLike) -> jax.Array:
         return tile.read().T[stored_column_of_row(jnp.arange(tile.columns))].astype(dtype)
 
     @plgpu.inline_mgpu(
-        arg_types=(SWIZZLED,),
+        arg_types=(layouts.SWIZZLED,),
         return_type=plgpu.ShapeDtypeStruct(tile.T.shape, jnp.dtype(dtype), layouts.MATRIX),
     )
     def load(_: Any, ref: ir.Value) -> mgpu.FragmentedArray:
@@ -97,11 +98,8 @@ def _halves(words: np.ndarray, dtype: jnp.dtype) -> list[np.ndarray]:
 
 
 def _widened(pairs: np.ndarray, tile: Tile, shape: tuple[int, int], dtype: DTypeLike) -> mgpu.FragmentedArray:
-    narrow = mgpu.FragmentedArray(
-        _registers=pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape)),
-        _layout=mgpu.WGMMA_LAYOUT,
-        _is_signed=mgpu.utils.is_signed(tile.dtype),
-    )
+    registers = pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+    narrow = compat.from_registers(registers, mgpu.WGMMA_LAYOUT, is_signed=mgpu.utils.is_signed(tile.dtype))
     if jnp.issubdtype(tile.dtype, jnp.floating) and dtype == jnp.bfloat16:
         narrow = narrow.astype(ir.F32Type.get())  # Hopper converts 8-bit floats to float16 alone.
     return narrow.astype(mgpu.utils.dtype_to_ir_type(jnp.dtype(dtype)))

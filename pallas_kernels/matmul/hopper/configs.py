@@ -14,7 +14,7 @@ from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.matmul.hopper import cost
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes
 from pallas_kernels.matmul.hopper.output import deferrable_stores
-from pallas_kernels.matmul.hopper.plan import HopperConfig, Plan, can_swap, can_unpack
+from pallas_kernels.matmul.hopper.plan import MATRIX_REGISTERS, HopperConfig, Plan, can_swap, can_unpack
 from pallas_kernels.matmul.hopper.schedule import schedule_of
 from pallas_kernels.matmul.problem import MatmulProblem
 
@@ -38,7 +38,7 @@ _SWAPPING_TILES = {
 }
 _FITTED_HEIGHTS = 3
 _UNPACKING_ROWS = (8, 16, 32, 64)
-_MOST_ACCUMULATORS = {1: 192, 2: 208, 3: 128}
+_MOST_ACCUMULATORS = {1: MATRIX_REGISTERS, 2: 208, 3: 128}
 """By the number of consumers. The other registers go to addresses and the epilogue."""
 _MOST_STAGES = 12
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
@@ -118,7 +118,7 @@ def _is_legal(plan: Plan) -> bool:
     config = plan.config
     if config.unpacks:  # The converted weights need registers too.
         return plan.accumulators <= 128
-    if plan.promotes and (config.ping_pong or config.block_n % 32 or plan.accumulators > 192):
+    if plan.promotes and (config.ping_pong or config.block_n % 32 or plan.accumulators > MATRIX_REGISTERS):
         return False
     # Two weights that are stored as [k, n] lie side by side in whole chunks.
     unit = chunk_width(plan.dtype) if plan.problem.has("up") and not plan.rhs_transposed else 16

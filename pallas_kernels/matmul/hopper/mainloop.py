@@ -16,7 +16,7 @@ from pallas_kernels.hardware.hopper.pipeline import Pipeline
 from pallas_kernels.hardware.hopper.sync import Turns, give_way, wave_on
 from pallas_kernels.matmul.hopper import operands, output
 from pallas_kernels.matmul.hopper.output import Output, Place
-from pallas_kernels.matmul.hopper.plan import MOST_DEFERRING_STEPS, Plan
+from pallas_kernels.matmul.hopper.plan import MATRIX_REGISTERS, MOST_DEFERRING_STEPS, Plan
 from pallas_kernels.matmul.hopper.schedule import Work, schedule_of
 from pallas_kernels.matmul.hopper.steps import steps_of
 
@@ -69,7 +69,8 @@ class _Block:
     def run(self) -> None:
         self.pipeline.initialise()
         consumers = self.plan.config.consumers
-        registers = (232, 40) if consumers == 2 and self.plan.accumulators <= 192 else None
+        # Where the consumers can spare them, the producer gets more registers for its schedule and addresses.
+        registers = (232, 40) if consumers == 2 and self.plan.accumulators <= MATRIX_REGISTERS else None
         specialise(self._produce, self._consume, consumers=consumers, registers=registers)
 
     def _work(self, number: jax.Array) -> Work:
@@ -105,7 +106,7 @@ class _Block:
             place = self._place(work, member)
             vectors = out.prefetch(work, place)
             turns.wait()
-            total = self._accumulate(work, item, team, member, self._chores(out, backlog))
+            total = self._accumulate(work, item, team, member, self._deferred_stores(out, backlog))
             turns.hand_over()
             products = self.steps.products(self.buffers, member, total)
             if self.steps.runs_on:
@@ -118,15 +119,15 @@ class _Block:
         backlog = out.nothing_yet(plan.problem.ragged == "m") if plan.config.defers_stores else None
         own_tiles = lax.div(self.rounds - team + (teams - 1), teams)
         _, backlog = lax.fori_loop(0, own_tiles, run_tile, (jnp.int32(0), backlog))
-        for chore in self._chores(out, backlog):
-            chore()
+        for store in self._deferred_stores(out, backlog):
+            store()
         tiles.wait_for_stores()
 
     def _place(self, work: Work, member: Index) -> Place:
         row, column = self.steps.corner(member)
         return Place(jnp.int32(work.out_batch), work.row + row, work.column + column, work.row_end)
 
-    def _chores(self, out: Output, backlog: Any) -> list[Callable[[], None]]:
+    def _deferred_stores(self, out: Output, backlog: Any) -> list[Callable[[], None]]:
         """The stores of the tile before, if they were deferred."""
         if backlog is None:
             return []
@@ -136,8 +137,8 @@ class _Block:
             for number, value in enumerate(values, out.prompt_stores)
         ]
 
-    def _accumulate(self, work: Work, item: Index, team: Index, member: Index, chores: list[Any]) -> Any:
-        """A tile's main loop. The chores are spread over its first steps."""
+    def _accumulate(self, work: Work, item: Index, team: Index, member: Index, stores: list[Any]) -> Any:
+        """A tile's main loop. The deferred stores are spread over its first steps."""
         lead = self.plan.lead
 
         def step(number: Index, total: Any) -> Any:
@@ -153,11 +154,11 @@ class _Block:
             return total
 
         sure_steps = work.steps if isinstance(work.steps, int) else 1
-        peeled, total = max(1, min(len(chores), sure_steps, MOST_DEFERRING_STEPS)), None
+        peeled, total = max(1, min(len(stores), sure_steps, MOST_DEFERRING_STEPS)), None
         for number in range(peeled):
             total = step(number, total)
-            for chore in chores[number * len(chores) // peeled : (number + 1) * len(chores) // peeled]:
-                chore()
+            for store in stores[number * len(stores) // peeled : (number + 1) * len(stores) // peeled]:
+                store()
         total = lax.fori_loop(peeled, work.steps, step, total)
         if lead:
             wave_on(jnp.equal(member, 0))

@@ -18,11 +18,10 @@ from pallas_kernels.hardware.hopper.tiles import Tile
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.activation import Faster
 from pallas_kernels.matmul.hopper.operands import is_aligned, side_dtype
-from pallas_kernels.matmul.hopper.plan import Plan, partial_name
+from pallas_kernels.matmul.hopper.plan import MATRIX_REGISTERS, Plan, partial_name
 from pallas_kernels.matmul.hopper.schedule import Work
 from pallas_kernels.matmul.hopper.steps import Products
 
-_MATRIX_REGISTERS = 192
 _FASTER: Faster = {
     "div": lambda x, y: x * ptx.reciprocal(y),
     "logistic": lambda x: ptx.reciprocal(1 + jnp.exp(-x)),
@@ -168,7 +167,7 @@ def deferrable_stores(plan: Plan) -> int:
     width = _piece_width(plan)
     registers = width * max(x.dtype.itemsize for x in plan.outputs.values()) // 8
     stores = plan.bands * pl.cdiv(plan.held[1], width) * len(plan.outputs)
-    return max(0, min(stores, (_MATRIX_REGISTERS - plan.accumulators) // registers))
+    return max(0, min(stores, (MATRIX_REGISTERS - plan.accumulators) // registers))
 
 
 def _piece_width(plan: Plan) -> int:

@@ -19,6 +19,8 @@ FLOAT8S = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 STORABLE = (*HALVES, jnp.dtype(jnp.float32))
 SCALE_DEPTH = 128
 """Scales that vary along k are applied at least this often."""
+MATRIX_REGISTERS = 192
+"""A consumer thread can hold so many in matrices, and keep its addresses and epilogue from spilling."""
 MOST_DEFERRING_STEPS = 4
 _LEAD = 3
 

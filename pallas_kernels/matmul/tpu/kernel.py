@@ -21,7 +21,6 @@ from pallas_kernels.matmul.problem import MatmulProblem
 _GRID = ("batch", "m", "n", "k")
 _BLOCKS = (256, 512, 1024)
 _DEPTHS = (128, 512, 1024, 2048)
-_STEP_SECONDS = 0.35e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +107,7 @@ class _Product:
         compute = 2 * m * n * k * products / chip.flops
         copy = (m + n * products) * k * self.problem.dtype.itemsize / chip.bandwidth
         steps = self.grid[0] * self.grid[1] * self.grid[2] * self.grid[3]
-        return steps * (max(compute, copy) + _STEP_SECONDS) + copy + 4 * m * n / chip.bandwidth
+        return steps * (max(compute, copy) + tpu.STEP_SECONDS) + copy + 4 * m * n / chip.bandwidth
 
     def _window(self, name: str, spec: jax.ShapeDtypeStruct) -> tpu.Window:
         axes = list(zip(self.problem.labels(name), spec.shape, strict=True))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing, fastest_first
 from pallas_kernels.hardware import triton, triton_costs
 from pallas_kernels.hardware.chip import Chip
-from pallas_kernels.hardware.triton_costs import Loop, block_sizes, fastest_first
+from pallas_kernels.hardware.triton_costs import Loop, block_sizes
 from pallas_kernels.matmul.flat import flat_problem, run_flat
 from pallas_kernels.matmul.problem import MatmulProblem
 from pallas_kernels.matmul.triton import product

@@ -17,7 +17,8 @@ from pallas_kernels.attention.hopper.decode.stream import DecodeConfig
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.chip import KIB, Chip
 
-MOST_QUERIES = 64
+FEW_QUERIES, MOST_QUERIES = 16, 64
+"""Up to the first it beats the forward kernel. Up to the second, tuning may find that it does."""
 
 _BLOCKS_AND_STAGES = ((64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2), (256, 3))
 _MOST_REGISTERS = 255
@@ -29,10 +30,6 @@ _SM_BYTES_PER_NANOSECOND = 60
 _SEGMENT = 1500
 _MERGE, _MERGE_TURN = 1600, 1200
 _FILLS = (1 / 2, 1 / 32)  # of the cache, in all sequences but one
-
-
-def beats_forward(problem: AttentionProblem) -> bool:
-    return problem.queries <= 16
 
 
 @functools.lru_cache(maxsize=256)

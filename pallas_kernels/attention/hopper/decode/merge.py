@@ -4,6 +4,7 @@ Segment (sequence b, share s) has slot b + s. Both numbers only grow along the w
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -47,32 +48,10 @@ def store_partial(pack: Pack, segment: Segment, share: jax.Array, softmax: Softm
 
 
 def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) -> Arrays:
-    """`arrays` holds the partial results and any sinks. A block takes 64 value dims of eight rows."""
-    packs, bands = packing.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, WARPGROUP_ROWS)
-    # The time goes on waiting for L2, so all the segments that a sequence is likely to have load together.
-    at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, MOST_AT_ONCE)
-
-    def body(refs: dict[str, Ref], _: Any) -> None:
-        rest, band = divide(lax.axis_index("block"), bands)
-        pack = Pack(problem, refs, NARROWEST, *divide(rest, packs))
-        dims = band * WARPGROUP_ROWS + layouts.iota((WARPGROUP_ROWS, NARROWEST), 0)
-        first, last = (refs["shares"][2 * pack.batch + i] for i in range(2))
-
-        def absorb(turn: jax.Array, merged: Softmax) -> Softmax:
-            parts = [_load_partial(pack, first + turn * at_once + i, last, dims) for i in range(at_once)]
-            return _combine(problem, [merged, *parts])
-
-        nothing = Softmax(
-            packing.per_column(NARROWEST, -jnp.inf),
-            packing.per_column(NARROWEST, 0),
-            layouts.full(dims.shape, 0),
-        )
-        turns = divide(last - first, at_once)[0] + 1
-        pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims, band)
-
-    blocks, outputs = problem.batch * packs * bands, packing.flat_specs(problem.outputs)
+    """`arrays` holds the partial results and any sinks."""
+    blocks, outputs = problem.batch * math.prod(_grid(problem)), packing.flat_specs(problem.outputs)
     return launch(
-        body,
+        functools.partial(_body, problem, splits),
         arrays,
         outputs,
         (),
@@ -82,6 +61,33 @@ def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) ->
         warpgroups=1,
         scatters=True,
     )
+
+
+def _grid(problem: AttentionProblem) -> tuple[int, int]:
+    """A sequence's blocks. Each takes eight rows, and 64 of their value dims."""
+    return packing.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, WARPGROUP_ROWS)
+
+
+def _body(problem: AttentionProblem, splits: int, refs: dict[str, Ref], _: Any) -> None:
+    packs, bands = _grid(problem)
+    # The time goes on waiting for L2, so all the segments that a sequence is likely to have load together.
+    at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, MOST_AT_ONCE)
+    rest, band = divide(lax.axis_index("block"), bands)
+    pack = Pack(problem, refs, NARROWEST, *divide(rest, packs))
+    dims = band * WARPGROUP_ROWS + layouts.iota((WARPGROUP_ROWS, NARROWEST), 0)
+    first, last = (refs["shares"][2 * pack.batch + i] for i in range(2))
+
+    def absorb(turn: jax.Array, merged: Softmax) -> Softmax:
+        parts = [_load_partial(pack, first + turn * at_once + i, last, dims) for i in range(at_once)]
+        return _combine(problem, [merged, *parts])
+
+    nothing = Softmax(
+        packing.per_column(NARROWEST, -jnp.inf),
+        packing.per_column(NARROWEST, 0),
+        layouts.full(dims.shape, 0),
+    )
+    turns = divide(last - first, at_once)[0] + 1
+    pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims, band)
 
 
 def _rows_in_slot(pack: Pack, share: jax.Array) -> jax.Array:

@@ -56,9 +56,8 @@ class Products:
         tile, factor = Tile.of(buffer), self.sequence_scale(pack, "key")
         dims = layouts.iota((tile.columns, pack.width), 0)
         queries = pack.load_queries(widening.stored_column(dims) if self.problem.has("key_scale") else dims)
-        if (
-            queries.dtype != tile.dtype
-        ):  # A power of two brings each bfloat16 query into the range of float16.
+        if queries.dtype != tile.dtype:
+            # A power of two brings each bfloat16 query into the range of float16.
             queries = queries.astype(jnp.float32)
             unit = _power_of_two_below(jnp.abs(queries).max(0)) / _HEADROOM
             queries *= layouts.spread(1 / unit, dims.shape, 1)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import scores
 from pallas_kernels.attention.cache import CACHED
-from pallas_kernels.attention.hopper import sequences
+from pallas_kernels.attention.hopper import pages
 from pallas_kernels.attention.hopper.decode import merge, packing, shares
 from pallas_kernels.attention.hopper.decode.packing import Pack, PackBlock, Softmax
 from pallas_kernels.attention.hopper.decode.products import Products
@@ -26,6 +26,7 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, tiles
+from pallas_kernels.hardware.hopper.boxes import align_rows
 from pallas_kernels.hardware.hopper.launch import (
     WARPGROUP_ROWS,
     Ref,
@@ -59,7 +60,7 @@ class Scratch(NamedTuple):
 
 def allocate(problem: AttentionProblem, config: DecodeConfig) -> Scratch:
     keys, values = (
-        sequences.allocate_ring(problem, name, config.stages, config.block_k, consumers=1) for name in CACHED
+        pages.allocate_ring(problem, name, config.stages, config.block_k, consumers=1) for name in CACHED
     )
     queries = tiles.allocate(1, config.pack, problem.dim, Products(problem).dtype("key"))
     return Scratch(
@@ -75,7 +76,7 @@ def shared_bytes(problem: AttentionProblem, config: DecodeConfig) -> int:
 
 
 def decode(problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
-    arrays = {name: sequences.align(inputs[name]) for name in CACHED} | shares.tables(problem, inputs)
+    arrays = {name: align_rows(inputs[name]) for name in CACHED} | shares.tables(problem, inputs)
     arrays |= {name: inputs[name].ravel() for name in ("query", "key_scale", "value_scale") if name in inputs}
     arrays |= packing.flat_sides(problem, inputs)
     if problem.has("page_table"):
@@ -137,19 +138,19 @@ class _Producer(_Role):
         def load(
             block: jax.Array, state: tuple[jax.Array, jax.Array | None]
         ) -> tuple[jax.Array, jax.Array | None]:
-            item, pages = state
-            first, next_pages = block * self.config.block_k, self._pages(segment, block + 1)
+            item, located = state
+            first, located_next = block * self.config.block_k, self._pages(segment, block + 1)
             for name, ring in zip(CACHED, (self.scratch.keys, self.scratch.values), strict=True):
                 slot, barrier = ring.acquire(item)
-                if pages is None:
+                if located is None:
                     Tile.of(ring.data, slot).load(
                         self.refs[name], (segment.batch, first, head, 0), barrier, rows_axis=1
                     )
                 else:
-                    sequences.load_pages(
-                        self.refs[name], Tile.of(ring.data, slot), pages, first, head, barrier
+                    pages.load_pieces(
+                        self.refs[name], Tile.of(ring.data, slot), located, first, head, barrier
                     )
-            return item + 1, next_pages
+            return item + 1, located_next
 
         start = (item, self._pages(segment, segment.first_block))
         return lax.fori_loop(segment.first_block, segment.stop_block, load, start)[0]
@@ -158,9 +159,9 @@ class _Producer(_Role):
         """A piece that no query sees comes from the nearest page that one does, so no other page is read."""
         if not self.problem.has("page_table"):
             return None
-        starts = sequences.piece_starts(self.refs, block * self.config.block_k, self.config.block_k)
+        starts = pages.piece_starts(self.refs, block * self.config.block_k, self.config.block_k)
         nearest = jnp.maximum(jnp.minimum(starts, segment.high - 1), segment.low)
-        return sequences.look_up_pages(self.refs, segment.batch, nearest)
+        return pages.look_up(self.refs, segment.batch, nearest)
 
 
 class _Consumer(_Role):

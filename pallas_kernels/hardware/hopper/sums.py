@@ -1,6 +1,6 @@
-"""Work on global memory that a single warp does by itself, and counters that order it across blocks.
+"""Float32 sums in global memory, which a single warp clears, or narrows to 16 bits.
 
-The interpreter has neither warps nor atomics, so a kernel must leave these out when it is interpreted.
+The interpreter has no warps, so a kernel must leave these out when it is interpreted.
 """
 
 import itertools
@@ -10,39 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels.hardware.hopper import lanes, layouts, ptx
+from pallas_kernels.hardware.hopper import lanes, ptx
 from pallas_kernels.hardware.hopper.launch import Index, Ref
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES
 
-WARPS = 4
-"""In a warpgroup."""
 _FLOATS = 4  # that a lane moves with one instruction
 _STORES_AT_ONCE = 8
 
-_DRAW = """{
-    .reg .pred elected;
-    mov.b32 $0, 0;
-    elect.sync _|elected, 0xffffffff;
-    @elected atom.relaxed.gpu.global.add.s32 $0, [$1], 1;
-    redux.sync.add.s32 $0, $0, 0xffffffff;
-}"""
-_SIGNAL = """{
-    .reg .pred elected;
-    bar.warp.sync 0xffffffff;
-    elect.sync _|elected, 0xffffffff;
-    @elected red.release.gpu.global.add.s32 [$0], 1;
-}"""
-_WAIT = """{
-    .reg .pred early;
-    .reg .b32 seen;
-    again: ld.acquire.gpu.global.s32 seen, [$0];
-    setp.lt.s32 early, seen, $1;
-    @early nanosleep.u32 500;
-    @early bra.uni again;
-}"""
 # One statement with a rolled loop, or the compilers would spend more registers than a spare warp has.
 _NARROW = """{{
     .reg .pred p;
@@ -63,28 +39,6 @@ _STORE = """
     mul.f32 x{2}, x{2}, {scale}; mul.f32 x{3}, x{3}, {scale}; cvt.rn.{pair}.f32 high, x{3}, x{2};
     setp.gt.s32 p, left, {row};
     @p st.global.cs.v2.b32 [to + {offset}], {{low, high}};"""
-
-
-def draw(counters: Ref, index: Index) -> jax.Array:
-    """Adds one to an int32 in global memory, and gives the whole warp its earlier value."""
-
-    def run(_: Any, ref: ir.Value, index: ptx.Integer) -> ptx.Integer:
-        return ptx.integer(ptx.emit(_DRAW, _counter(ref, index), results=[32])[0])
-
-    returns = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layouts.SCALAR)
-    return ptx.call(run, refs=[counters], indices=[index], returns=returns)
-
-
-def signal(counters: Ref, index: Index) -> None:
-    """Each warp adds one. Whoever then sees the sum in `wait` also sees what the warp wrote before."""
-    ptx.call(lambda _, ref, i: ptx.emit(_SIGNAL, _counter(ref, i)) or None, refs=[counters], indices=[index])
-
-
-def wait(counters: Ref, index: Index, least: Index) -> None:
-    def run(_: Any, ref: ir.Value, index: ptx.Integer, least: ptx.Integer) -> None:
-        ptx.emit(_WAIT, _counter(ref, index), least)
-
-    ptx.call(run, refs=[counters], indices=[index, least])
 
 
 def zero(sums: Ref, corner: tuple[Index, Index, Index], rows: int) -> None:
@@ -153,10 +107,6 @@ def _narrowing(sums: Ref, target: Ref, rows: int, scale: float, in_flight: int, 
 
 def _lane() -> ptx.Integer:
     return ptx.thread() & (lanes.COUNT - 1)
-
-
-def _counter(counters: ir.Value, index: ptx.Integer) -> ptx.Integer:
-    return ptx.address(counters) + ptx.wide(index) * 4
 
 
 def _row_address(ref: ir.Value, array: Ref, indices: Any) -> ptx.Integer:

@@ -1,0 +1,135 @@
+"""A call of a user's own kernel as a problem: its key, its sample inputs, and the check of its results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.dispatch.interface import Arrays, Problem, Specs, describe_operands
+
+if TYPE_CHECKING:
+    from pallas_kernels.tuner.user_kernel import UserKernel
+
+
+type Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+TOLERANCE_ROUNDINGS = 8
+"""Configs may differ by this many roundings of the result's dtype, relative to its largest value."""
+LEAST_TOLERANCE = 2e-3
+"""Float32 products are rounded to 10 bits on a GPU by default."""
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _option_text(value: Any) -> str:
+    """The same in every process. A float's value is left out: it is a scale or a rate, and sets no shape."""
+    if isinstance(value, float):
+        return "float"
+    return (
+        getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in repr(value) else repr(value)
+    )
+
+
+def by_position(tree: Any) -> dict[str, Any]:
+    return {f"{index:03}": leaf for index, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UserProblem(Problem):
+    """A call of a user's kernel, of which nothing is known but the shapes."""
+
+    operation: ClassVar[str] = "autotune"
+
+    kernel: "UserKernel"
+    structure: Any
+    options: tuple[tuple[int, str, Any], ...]
+    """The leaves of the arguments that are not arrays: each one's position, words for the key, and value."""
+
+    @classmethod
+    def of(cls, kernel: "UserKernel", arguments: Arguments) -> Self:
+        leaves, structure = jax.tree.flatten_with_path(arguments)
+        arrays, options = [], []
+        for position, (path, leaf) in enumerate(leaves):
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=".")
+            if _is_array(leaf):
+                arrays.append(jax.typeof(leaf))
+            elif isinstance(leaf, Hashable):
+                options.append((position, f"{name}={_option_text(leaf)}", leaf))
+            else:
+                raise TypeError(
+                    f"Argument {name} of {kernel.name} must be an array or hashable, got {leaf!r}."
+                )
+        operands = describe_operands(by_position(arrays))
+        return cls(operands=operands, kernel=kernel, structure=structure, options=tuple(options))
+
+    def arguments(self, inputs: Mapping[str, Any]) -> Arguments:
+        leaves = [inputs[name] for name, _ in self.operands]
+        for position, _, value in self.options:
+            leaves.insert(position, value)
+        return self.structure.unflatten(leaves)
+
+    @property
+    def outputs(self) -> Specs:
+        return by_position(self.kernel.default(self)[1])
+
+    def axes(self, name: str) -> tuple[str | None, ...]:
+        return (None,) * self.inputs[name].ndim
+
+    @property
+    def flops(self) -> float:
+        return 0.0
+
+    def signature(self) -> dict[str, int | str | bool]:
+        shapes = " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in self.inputs.values())
+        options = {"options": " ".join(text for _, text, _ in self.options)} if self.options else {}
+        return {"kernel": self.kernel.name, "arguments": shapes, **options, "source": self.kernel.fingerprint}
+
+    def bucketed(self) -> Self:
+        return self  # Which sides are token counts, and which configs suit other sizes, only the user knows.
+
+    def sample(self, key: jax.Array) -> Arrays:
+        if self.kernel.sample:
+            args, kwargs = self.arguments(self.inputs)
+            made = filter(_is_array, jax.tree.leaves(self.kernel.sample(key, *args, **kwargs)))
+            inputs = by_position([jnp.asarray(leaf) for leaf in made])
+            if describe_operands(inputs) != self.operands:
+                raise ValueError(f"sample must give arrays like {list(self.inputs.values())}.")
+            return inputs
+        return {
+            name: jax.random.normal(jax.random.fold_in(key, index), x.shape).astype(x.dtype)
+            if jnp.issubdtype(x.dtype, jnp.floating)
+            else jnp.ones(x.shape, x.dtype)
+            for index, (name, x) in enumerate(self.operands)
+        }
+
+    @functools.cached_property
+    def _first_config(self) -> Callable[[Arrays], Any]:
+        return jax.jit(self.kernel.traceable(self, self.kernel.default(self)[0]))
+
+    def error(self, inputs: Arrays, outputs: Arrays) -> float:
+        args, kwargs = self.arguments(inputs)
+        reference = self.kernel.reference
+        right = jax.tree.leaves(reference(*args, **kwargs) if reference else self._first_config(inputs))
+        ours, theirs = ([np.shape(x) for x in arrays] for arrays in (outputs.values(), right))
+        if ours != theirs:
+            raise ValueError(f"reference gives arrays of shapes {theirs}, but the kernel gives {ours}.")
+        return float(np.max([_distance(*pair) for pair in zip(outputs.values(), right, strict=True)]))
+
+
+@jax.jit
+def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    """In units of the tolerance. Integers must be equal."""
+    if not jnp.issubdtype(got.dtype, jnp.inexact):
+        return jnp.where(jnp.array_equal(got, want), 0.0, jnp.inf)
+    tolerance = max(TOLERANCE_ROUNDINGS * float(jnp.finfo(got.dtype).eps) / 2, LEAST_TOLERANCE)
+    wide = jnp.float32 if got.dtype.itemsize < 4 else got.dtype
+    got, want = got.astype(wide), want.astype(wide)
+    size = jnp.max(jnp.abs(want), where=jnp.isfinite(want), initial=1e-30)
+    gaps = jnp.where(got == want, 0, jnp.abs(got - want))
+    return jnp.where(jnp.isnan(gaps).any(), jnp.nan, jnp.max(gaps, initial=0) / (tolerance * size))
