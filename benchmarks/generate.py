@@ -176,7 +176,7 @@ def _tuner(figures: dict[str, Any]) -> str:
     if problems := figures.get("search", {}).get("rows"):
         for name, label in (("model", "Cost model alone"), ("online", "Online tuning")):
             speeds = [problem["grid"] / problem[name] for problem in problems]
-            about = f"{label}, as a share of the grid winner's speed, over {len(speeds)} problems"
+            about = f"{label}, as a share of the exhaustive search's speed, over {len(speeds)} problems"
             lines.append([about, f"{statistics.geometric_mean(speeds):.3f} (worst {min(speeds):.3f})"])
     runs = figures.get("layer", {}).get("rows", [])
     for first in runs[:1]:
