@@ -15,7 +15,7 @@ from pallas_kernels.workloads import files, reading
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a Hugging Face config.json, or the folder that holds it")
     parser.add_argument("--chip", help="such as H100, L4 or 'TPU v5e' (default: this machine's, else H100)")
-    parser.add_argument("--tokens", default="8192", metavar="N", help="in one step (default: 8192)")
+    parser.add_argument("--tokens", metavar="N", help="in one step (default: the file's most, or 8192)")
     parser.add_argument("--dtype", help="in place of the config's")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument(
@@ -32,7 +32,11 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--fail-above must be a percentage of at least 0, got {options.fail_above}.")
     model = files.in_dtype(files.read_model(options.config), options.dtype, "--dtype")
     chip = target_chip(options.chip)
-    tokens = reading.size(options.tokens, "--tokens")
+    tokens = (
+        files.read_tokens(options.config)
+        if options.tokens is None
+        else reading.size(options.tokens, "--tokens")
+    )
     findings, total = check_model(model, tokens, chip, options.config.name or str(options.config))
     shares = [finding.wasted_microseconds / total for finding in findings]
     fails = any(100 * share > options.fail_above for share in shares)

@@ -30,12 +30,18 @@ def read_model(path: Path) -> Model:
     """From a `config.json`, the folder that holds one, or a workload file with a model."""
     path = _config_path(path)
     with _blaming(path):
-        document = reading.read_object(path)
-        if not _is_workload(document):
-            return Model.from_config(document)
+        document = _read_workload(path)
         if "model" not in document:
             raise ValueError('it lists calls, but has no "model".')
         return in_dtype(_model(document["model"], path), document.get("dtype"))
+
+
+def read_tokens(path: Path) -> int:
+    """The most tokens that a step of the file's model has."""
+    path = _config_path(path)
+    with _blaming(path):
+        stated = _read_workload(path).get("tokens") or []
+        return max(reading.sizes(stated, "tokens", least=0), default=0) or USAGE_DEFAULTS["tokens"][0]
 
 
 def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
@@ -45,8 +51,13 @@ def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
     return dataclasses.replace(model, dtype=reading.dtype_name(dtype, name, reading.WIDE_DTYPES))
 
 
-def _is_workload(document: Mapping[str, Any]) -> bool:
-    return "model_type" not in document and ("calls" in document or "model" in document)
+def _read_workload(path: Path) -> Mapping[str, Any]:
+    """A bare config counts as a workload with nothing but a model."""
+    document = reading.read_object(path)
+    if "model_type" in document or not document.keys() & {"calls", "model"}:
+        return {"model": document}
+    reading.check_names(document, ["about", "model", "calls", "dtype", *USAGE_DEFAULTS], "a workload")
+    return document
 
 
 def _model(entry: Any, path: Path) -> Model:
@@ -63,10 +74,7 @@ def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Call]:
     """The calls of a workload file or a `config.json`. `overrides` replace the file's settings."""
     path = _config_path(path)
     with _blaming(path):
-        document = reading.read_object(path)
-        if not _is_workload(document):
-            document = {"model": document}
-        reading.check_names(document, ["about", "model", "calls", "dtype", *USAGE_DEFAULTS], "a workload")
+        document = _read_workload(path)
         settings = {name: value for name, value in {**document, **overrides}.items() if value is not None}
         calls = _model_calls(_model(settings["model"], path), settings) if "model" in settings else []
         if "model" not in settings and (unused := sorted(settings.keys() & {"dtype", *USAGE_DEFAULTS})):
@@ -88,7 +96,7 @@ def _model_calls(model: Model, settings: Mapping[str, Any]) -> list[Call]:
     training, context = reading.flag(usage["training"], "training"), reading.size(usage["context"], "context")
     calls = []
     for tokens in filter(None, reading.sizes(usage["tokens"], "tokens", least=0)):
-        calls += model.step(tokens, training)
+        calls += model.step(tokens) + (model.step(tokens, backward=True) if training else [])
     for batch in filter(None, reading.sizes(usage["decode"], "decode", least=0)):
         calls += model.decoding_step(batch, context)
     return calls

@@ -2,27 +2,24 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from pallas_kernels.workloads import reading
+from pallas_kernels.workloads import families, reading
 from pallas_kernels.workloads.calls import Attention, Call, Matmul
 
 _LANGUAGE_PARTS = ("text_config", "llm_config", "language_config")
-_UNGATED = re.compile(
-    r"gpt2|gpt_neox?|gptj|gpt_bigcode|bloom|falcon|opt|mpt|starcoder2|whisper|phi|m?t5|m?bart|codegen|nemotron"
-)
-_ENCODERS = re.compile(r".*bert.*|(vit|deit|beit|dinov\d|siglip|clip|electra|mpnet|esm).*")
-_TIED = re.compile(
-    r"gemma.*|gpt2|gpt_neo|gpt_bigcode|bloom|falcon|opt|mpt|starcoder2|whisper|t5|m?bart|cohere2?"
-)
-"""Families whose logits use the embedding, unless the config says otherwise."""
-
 _KEYS = {
     "width": ("hidden_size", "n_embd", "d_model", "n_embed", "dim"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads"),
-    "kv_heads": ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num"),
+    "kv_heads": (
+        "num_key_value_heads",
+        "num_kv_heads",
+        "n_head_kv",
+        "n_kv_heads",
+        "kv_n_heads",
+        "multi_query_group_num",
+    ),
     "dim": ("head_dim", "d_kv", "kv_channels"),
     "mlp": (
         "intermediate_size_mlp",
@@ -36,7 +33,14 @@ _KEYS = {
         "decoder_ffn_dim",
     ),
     "experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "experts_per_token": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k"),
+    "experts_per_token": (
+        "num_experts_per_tok",
+        "experts_per_token",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+        "top_k_experts",
+    ),
     "expert_mlp": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
     "shared_experts": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
     "shared_mlp": (
@@ -119,13 +123,16 @@ class Model:
         found = {ours: reading.size(_same_in_all_layers(config[key]), key) for ours, key in keys.items()}
         for needed in ("width", "heads"):
             if needed not in found:
-                raise ValueError(f"it lacks {_KEYS[needed][0]!r}, so it is not a whole transformer's config.")
+                raise ValueError(
+                    f"it lacks {_KEYS[needed][0]!r}, so it is not a whole transformer's config. If it leaves "
+                    "its family's defaults out, add them."
+                )
         family = str(config.get("model_type", "")).lower()
-        is_encoder = bool(_ENCODERS.fullmatch(family))
-        gated = family == "modernbert" or not (is_encoder or _UNGATED.fullmatch(family))
-        usual = "silu" if gated else "gelu"
+        is_encoder = bool(families.ENCODERS.fullmatch(family))
+        gated = family == "modernbert" or not (is_encoder or families.UNGATED.fullmatch(family))
+        usual = "silu" if gated and not family.startswith("gemma") else "gelu"
         activation = str(next((config[key] for key in _ACTIVATION_KEYS if key in config), usual)).lower()
-        dtype_key = next((key for key in ("dtype", "torch_dtype") if key in config), None)
+        dtype_key = next((key for key in ("dtype", "torch_dtype") if config.get(key, "auto") != "auto"), None)
         cap = config.get("attn_logit_softcapping")
         ratio = reading.positive(config.get("mlp_ratio", 4), "mlp_ratio")
         found = {"mlp": round(ratio * found["width"])} | found
@@ -146,7 +153,8 @@ class Model:
             gated=gated or activation.startswith("gated"),
             activation=next((name for name in ("gelu", "relu") if name in activation), "silu"),
             tied_embedding=reading.flag(
-                config.get("tie_word_embeddings", bool(_TIED.fullmatch(family))), "tie_word_embeddings"
+                config.get("tie_word_embeddings", bool(families.TIED.fullmatch(family))),
+                "tie_word_embeddings",
             ),
             dtype=reading.dtype_name(config[dtype_key], dtype_key, reading.WIDE_DTYPES)
             if dtype_key
@@ -238,6 +246,7 @@ def _flattened(outer: Mapping[str, Any]) -> dict[str, Any]:
     has_own_sizes = any(outer.get(key) is not None for key in _KEYS["heads"])
     names = _LANGUAGE_PARTS if has_own_sizes else (*_LANGUAGE_PARTS, "vision_config")
     nested: Mapping[str, Any] = next((outer[name] for name in names if isinstance(outer.get(name), dict)), {})
+    nested = {**families.omitted_settings(str(nested.get("model_type")).lower()), **nested}
     sections = [outer[name] for name in ("attn_config", "ffn_config") if isinstance(outer.get(name), dict)]
     return {name: x for part in (*sections, outer, nested) for name, x in part.items() if x is not None}
 
@@ -268,6 +277,8 @@ def _expert_sizes(config: Mapping[str, Any], family: str, found: Mapping[str, in
     experts, per_token = found.get("experts", 1), found.get("experts_per_token", 1)
     if experts == 1:
         return {}
+    if "experts_per_token" not in found:
+        raise ValueError(f"it has {experts} experts, but lacks 'num_experts_per_tok'.")
     if per_token > experts:
         raise ValueError(f"it sends each token to {per_token} experts, but has only {experts}.")
     expert_layers = _expert_layers(config, found.get("layers", 1))

@@ -15,9 +15,11 @@ CONFIG = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "vocab_size": 1000,
+    "max_position_embeddings": 8192,
     "sliding_window": None,
     "torch_dtype": "float16",
 }
+EXPERTS = CONFIG | {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 @pytest.fixture
@@ -76,9 +78,9 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
         (CONFIG | {"hidden_size": -1}, "hidden_size must be a whole number"),
         (CONFIG | {"intermediate_size": 0}, "intermediate_size must be a whole number"),
         (CONFIG | {"num_key_value_heads": 3}, "not a multiple"),
-        (CONFIG | {"num_experts": 4, "num_experts_per_tok": 8}, "8 experts, but has only 4"),
-        (CONFIG | {"num_experts": 4, "first_k_dense_replace": 3}, "lacks 'num_hidden_layers'"),
-        (CONFIG | {"num_experts": 4, "decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number"),
+        (EXPERTS | {"num_experts_per_tok": 8}, "8 experts, but has only 4"),
+        (EXPERTS | {"first_k_dense_replace": 3}, "lacks 'num_hidden_layers'"),
+        (EXPERTS | {"decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number"),
         (CONFIG | {"intermediate_size": [64, 128]}, "intermediate_size must be a whole number"),
         (CONFIG | {"torch_dtype": "int3"}, "torch_dtype must be one of"),
         ({"model": CONFIG, "token": 5}, "Did you mean 'tokens'"),
@@ -185,9 +187,46 @@ def test_the_products_of_expert_models_add_up_to_their_parameters(config, billio
     ],
 )
 def test_layers_without_experts_have_a_dense_mlp(layout, expert_layers):
-    model = Model.from_config(CONFIG | {"num_hidden_layers": 7, "num_experts": 4} | layout)
+    model = Model.from_config(EXPERTS | {"num_hidden_layers": 7} | layout)
     counts = {each.name: each.count for each in model.projections(tokens=1)}
     assert (counts["experts down"], counts.get("MLP down", 0)) == (expert_layers, 7 - expert_layers)
+
+
+def test_a_nested_config_gets_the_defaults_that_it_leaves_out():
+    gemma = {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "sliding_window": 1024,
+    }
+    model = Model.from_config({"model_type": "gemma3", "text_config": gemma})
+    assert (model.heads, model.kv_heads, model.dim, model.vocabulary) == (8, 4, 256, 262208)
+    assert (model.activation, model.windows) == ("gelu", (1024, None))
+    mistral = Model.from_config({"text_config": {"model_type": "mistral", "sliding_window": None}})
+    assert (mistral.width, mistral.kv_heads, mistral.mlp, mistral.windows) == (4096, 8, 14336, (None,))
+
+
+def test_experts_need_their_count_per_token():
+    assert Model.from_config(CONFIG | {"num_experts": 16, "top_k_experts": 8}).experts_per_token == 8
+    with pytest.raises(ValueError, match="lacks 'num_experts_per_tok'"):
+        Model.from_config(CONFIG | {"num_experts": 16})
+
+
+def test_an_automatic_dtype_is_the_usual_one():
+    assert Model.from_config(CONFIG | {"torch_dtype": "auto"}).dtype == "bfloat16"
+
+
+def test_training_adds_to_the_calls_of_inference(read):
+    assert set(read(CONFIG)) < set(read(CONFIG, training=True))
+
+
+def test_preflight_reads_a_workloads_tokens_and_refuses_a_misspelt_key(tmp_path):
+    path = tmp_path / "workload.json"
+    path.write_text(json.dumps({"model": CONFIG, "tokens": [16, 64]}))
+    assert files.read_tokens(path) == 64
+    path.write_text(json.dumps({"model": CONFIG, "dtpe": "float32"}))
+    with pytest.raises(ValueError, match="dtpe"):
+        files.read_model(path)
 
 
 def test_only_the_default_context_is_cut_to_the_models_length(read):
