@@ -211,6 +211,10 @@ class AttentionProblem(CheckedProblem):
             axis if size > 1 else "1" for axis, size in zip("bhqk", self.inputs[name].shape, strict=True)
         )
 
+    @property
+    def token_counts(self) -> tuple[str, ...]:
+        return "batch", "queries", "keys", "offset"
+
     def bucketed(self) -> Self:
         operands = {}
         for name, spec in self.operands:

@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="TEXT", help="only device kinds that hold this text")
     parser.add_argument("--operation", metavar="TEXT", help="only these, such as matmul")
-    parser.add_argument("--cache-dir", type=Path, metavar="FOLDER", help="in place of the user's cache")
+    parser.add_argument(
+        "--cache-dir", type=common.folder, metavar="FOLDER", help="in place of the user's cache"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -48,7 +50,7 @@ def _store(options: argparse.Namespace) -> store.Store:
         raise ValueError("--shipped and --cache-dir name different folders. Give one of them.")
     if options.shipped:
         return store.at(store.TABLES)
-    return store.at(options.cache_dir.absolute()) if options.cache_dir else store.user()
+    return store.at(options.cache_dir) if options.cache_dir else store.user()
 
 
 def _wanted(options: argparse.Namespace, result: Result) -> bool:
@@ -91,6 +93,8 @@ def _list(options: argparse.Namespace) -> str:
 def _export(options: argparse.Namespace) -> str:
     """write the results to one file"""
     common.check_writable(options.file)
+    if options.file.resolve().parent == _store(options).folder.resolve():
+        raise ValueError(f"{options.file} is inside the cache, where it could replace other results.")
     selected = _selected(options)
     if not selected:
         raise ValueError(f"{_store(options).folder} has no results to export{_filters(options)}.")

@@ -43,6 +43,11 @@ def count(text: str) -> int:
     return int(text)
 
 
+def folder(text: str) -> Path:
+    """A shell leaves the ~ of --flag=~/name as it is."""
+    return Path(text).expanduser().absolute()
+
+
 def check_writable(path: Path) -> None:
     """Before the work, so that it is not lost for a typing error."""
     path.parent.mkdir(parents=True, exist_ok=True)

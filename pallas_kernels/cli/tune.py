@@ -52,7 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="tune again what is already stored")
     parser.add_argument("--gpus", type=common.count, metavar="N", help="spread the work over N local GPUs")
     parser.add_argument("--shard", default="1/1", metavar="I/N", help="do the I-th of N machines' shares")
-    parser.add_argument("--cache-dir", type=Path, metavar="FOLDER", help="in place of the user's cache")
+    parser.add_argument(
+        "--cache-dir", type=common.folder, metavar="FOLDER", help="in place of the user's cache"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
     common.add_worker_arguments(parser)
 
@@ -60,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     started, output = time.monotonic(), common.console()
     calls, shard = _calls(options), _shard(options.shard)
+    results = _writable_store(options.cache_dir)
     if options.html:
         common.check_writable(options.html)
     if options.workers != 0:
@@ -70,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--gpus {len(gpus)} needs as many workers, not {workers}.")
     sweep = Sweep(
         calls=calls or files.built_in(describe(device).platform),
-        results=store.at(options.cache_dir.absolute()) if options.cache_dir else store.user(),
+        results=results,
         search=options.search,
         implementation=options.implementation,
         force=options.force,
@@ -97,6 +100,19 @@ def run(options: argparse.Namespace) -> int:
     if options.html:
         report.save_html(options.html)
     return int(any(outcome.status == "failed" for outcome in outcomes))
+
+
+def _writable_store(folder: Path | None) -> store.Store:
+    """Before the work, as the results would end with this process."""
+    results = store.at(folder) if folder else store.user()
+    try:
+        results.write([])
+    except OSError as error:
+        reason = error.strerror or error
+        raise ValueError(
+            f"Cannot save results in {results.folder} ({reason}). Name another --cache-dir."
+        ) from None
+    return results
 
 
 def _opening_line(sweep: Sweep, device_kind: str) -> str:

@@ -25,6 +25,11 @@ def describe_operands(arrays: Mapping[str, Any]) -> Operands:
     return tuple((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(arrays.items()))
 
 
+def _bytes_each(dtype: Any) -> float:
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return dtype.itemsize if is_key else jax.dtypes.itemsize_bits(dtype) / 8
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(abc.ABC):
     """One pass of one operation: named operands in, named results out.
@@ -92,11 +97,16 @@ class Problem(abc.ABC):
     def bytes_moved(self) -> float:
         """Each input read once and each output written once."""
         specs = [*self.inputs.values(), *self.outputs.values()]
-        return sum(math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) / 8 for x in specs)
+        return sum(math.prod(x.shape) * _bytes_each(x.dtype) for x in specs)
 
     @abc.abstractmethod
     def signature(self) -> dict[str, int | str | bool]:
         """All that affects which config is fastest, as readable plain data. It is the tuning key."""
+
+    @property
+    def token_counts(self) -> tuple[str, ...]:
+        """The entries of `signature` in which a nearby shape may differ."""
+        return ()
 
     @abc.abstractmethod
     def bucketed(self) -> Self:

@@ -298,11 +298,14 @@ class MatmulProblem(CheckedProblem):
             "all" if step >= size else str(step) for step, size in zip(block[-2:], sizes[-2:], strict=True)
         )
 
+    @property
+    def token_counts(self) -> tuple[str]:
+        return ("k" if self.pass_name == "rhs_gradient" else "m",)
+
     def bucketed(self) -> "MatmulProblem":  # type: ignore[override]
         from pallas_kernels.matmul.flat import flat_problem
 
-        tokens = "k" if self.pass_name == "rhs_gradient" else "m"
-        flat = flat_problem(self)
+        (tokens,), flat = self.token_counts, flat_problem(self)
         return flat._resized(tokens, _bucket(flat.sizes[tokens]))
 
     def _resized(self, label: str, size: int) -> Self:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,6 +24,13 @@ class Tuned:
     config: Any
     source: str
     """Where the choice came from, in words for `pk.explain`."""
+
+
+class _Match(NamedTuple):
+    result: Result
+    source: str
+    is_own: bool
+    is_exact: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,43 +106,50 @@ def tuned(
 
 def exact_result(question: Question, own: Sequence[Result]) -> Result | None:
     """The one of `own` for this very problem, if it is still good."""
-    matches = _matches(question, own, "exact")
-    return next((found for found, *_ in matches if found in own and _apply(question, found, "", True)), None)
+    matches = (match for match in _matches(question, own, "exact") if match.is_own)
+    return next((match.result for match in matches if _apply(question, match)), None)
 
 
 def stored(question: Question, own: Sequence[Result], *, reach: str = "nearby") -> Tuned | None:
     """Looks in the user's `own` results, then in the shipped tables, then at nearby shapes in both.
 
-    `reach` is "exact", "bucket" or "nearby": how far a result's shape may be from the problem's.
+    `reach` is how far a result's shape may be from the problem's: "exact", "nearby", or for the user's own
+    results in the same "bucket".
     """
-    for result, source, is_exact in _matches(question, own, reach):
-        if found := _apply(question, result, source, is_exact):
+    for match in _matches(question, own, reach):
+        if found := _apply(question, match):
             return found
     return None
 
 
-def _matches(question: Question, own: Sequence[Result], reach: str) -> Iterator[tuple[Result, str, bool]]:
+def _matches(question: Question, own: Sequence[Result], reach: str) -> Iterator[_Match]:
     own, shipped = _relevant(question, own), _relevant(question, store.shipped())
     if not own and not shipped:
         return
-    signature = question.problem.signature()
     # Another release of JAX compiles differently: its results are hints, until they are tuned again.
-    current = [(result, "your tuning results") for result in own if result.jax == JAX_RELEASE]
-    current += [(result, "the shipped tables") for result in shipped]
-    dated = [(result, f"your results for JAX {result.jax}") for result in own if result.jax != JAX_RELEASE]
-    known = current + dated if reach == "nearby" else current
-    yield from ((result, place, True) for result, place in known if result.signature == signature)
-    if reach == "exact":
-        return
-    bucket = question.problem.bucketed().signature()
-    neighbours = []
-    for result, place in known:
-        distance = _distance(signature, bucket, result)
-        if distance and (result.bucket == bucket or (reach == "nearby" and distance <= NEARBY_FACTOR)):
-            neighbours.append((result.bucket != bucket, distance, result, place))
-    for *_, result, place in sorted(neighbours, key=lambda neighbour: neighbour[:2]):
-        theirs = {name: size for name, size in result.signature.items() if size != signature[name]}
-        yield result, f"a nearby shape ({describe(theirs)}) in {place}", False
+    known = [_Match(result, "your tuning results", True) for result in own if result.jax == JAX_RELEASE]
+    shipped.sort(key=lambda result: result.jax != JAX_RELEASE)
+    known += [_Match(result, "the shipped tables", False) for result in shipped]
+    if reach == "nearby":
+        known += [_Match(x, f"your results for JAX {x.jax}", True) for x in own if x.jax != JAX_RELEASE]
+    signature = question.problem.signature()
+    yield from (match for match in known if match.result.signature == signature)
+    if reach != "exact":
+        yield from _neighbours(question.problem, known, reach)
+
+
+def _neighbours(problem: Problem, known: Sequence[_Match], reach: str) -> Iterator[_Match]:
+    """Those in the problem's bucket first, and then the nearest."""
+    signature, bucket, found = problem.signature(), problem.bucketed().signature(), []
+    for match in known:
+        if factors := _factors(signature, match.result.signature, problem.token_counts):
+            in_bucket = match.result.bucket == bucket
+            is_near = in_bucket or max(factors) <= NEARBY_FACTOR
+            if is_near if reach == "nearby" else in_bucket and match.is_own:
+                found.append(((not in_bucket, math.prod(factors)), match))
+    for _, match in sorted(found, key=operator.itemgetter(0)):
+        theirs = {name: size for name, size in match.result.signature.items() if size != signature[name]}
+        yield match._replace(source=f"a nearby shape ({describe(theirs)}) in {match.source}", is_exact=False)
 
 
 def _relevant(question: Question, results: Sequence[Result]) -> list[Result]:
@@ -150,53 +164,45 @@ def _relevant(question: Question, results: Sequence[Result]) -> list[Result]:
     ]
 
 
-def _distance(signature: Mapping[str, Any], bucket: Mapping[str, Any], result: Result) -> float | None:
-    """The factor between two shapes. None unless they differ in token counts, and in nothing else.
-
-    A token count is a size that bucketing rounds, in either shape.
-    """
-    if signature.keys() != result.signature.keys():
-        return None
-    factors = []
-    for name, ours in signature.items():
-        theirs = result.signature[name]
-        if ours == theirs:
-            continue
-        is_rounded = ours != bucket.get(name) or theirs != result.bucket.get(name)
-        if not (is_rounded and type(ours) is type(theirs) is int and min(ours, theirs) > 0):
-            return None
-        factors.append(max(ours / theirs, theirs / ours))
-    return math.prod(factors) if factors else None
+def _factors(ours: Mapping[str, Any], theirs: Mapping[str, Any], token_counts: Sequence[str]) -> list[float]:
+    """How far apart two signatures' token counts are. Empty if anything else differs."""
+    if ours.keys() != theirs.keys():
+        return []
+    pairs = {name: (ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]}
+    for name, pair in pairs.items():
+        if name not in token_counts or not all(type(count) is int and count > 0 for count in pair):
+            return []
+    return [max(pair) / min(pair) for pair in pairs.values()]
 
 
-def _apply(question: Question, result: Result, source: str, is_exact: bool) -> Tuned | None:
+def _apply(question: Question, match: _Match) -> Tuned | None:
     """The result's best choice that is still legal. A stored config is never run unchecked."""
     kernels = {kernel_name(kernel): kernel for kernel in question.kernels}
-    choices = result.choices_for(question.implementation)
+    choices = match.result.choices_for(question.implementation)
     if not choices:
         return None
     best = choices[0]
     kernel = kernels.get(best.kernel)
     if kernel is None:  # Falling to the runner-up would hand the call to a library that had lost.
-        if is_exact:
-            _skip(result, f"its kernel {best.kernel} no longer takes the problem")
+        if match.is_exact:
+            _skip(match, f"its kernel {best.kernel} no longer takes the problem")
         return None
     if best.version != kernel.version:
-        _skip(result, f"it is for version {best.version} of {best.kernel}, now at {kernel.version}")
+        _skip(match, f"it is for version {best.version} of {best.kernel}, now at {kernel.version}")
         return None
     legal = question.configs(kernel)
-    if is_exact:
+    if match.is_exact:
         for config in with_knobs(legal, best.kernel, best.config):
-            return Tuned(kernel, config, source)
-        _skip(result, f"{describe(best.config)} is not a legal config of {best.kernel}")
+            return Tuned(kernel, config, match.source)
+        _skip(match, f"{describe(best.config)} is not a legal config of {best.kernel}")
         return None
     # Where the search only confirmed the cost model, the model also knows best for this shape.
     for choice in (choice for choice in choices if choice.kernel == best.kernel):
         if choice.is_default:
             break
         for config in with_knobs(legal[: kernel.nearby_ranks], choice.kernel, choice.config):
-            return Tuned(kernel, config, source)
-    return Tuned(kernel, legal[0], f"the cost model, for the kernel that won at {source}")
+            return Tuned(kernel, config, match.source)
+    return Tuned(kernel, legal[0], f"the cost model, for the kernel that won at {match.source}")
 
 
 def with_knobs(configs: Sequence[Any], kernel: str, stored: Plain) -> Iterator[Any]:
@@ -209,5 +215,8 @@ def with_knobs(configs: Sequence[Any], kernel: str, stored: Plain) -> Iterator[A
     return (config for config in configs if all(read(config, name) == value for name, value in wanted))
 
 
-def _skip(result: Result, reason: str) -> None:
-    warn_once(f"Skipping the result for {result.operation} {describe(result.signature)}: {reason}.")
+def _skip(match: _Match, reason: str) -> None:
+    """A shipped result goes in silence, as the user can do nothing about it."""
+    if match.is_own:
+        result = match.result
+        warn_once(f"Skipping the result for {result.operation} {describe(result.signature)}: {reason}.")

@@ -37,6 +37,7 @@ THREADS_PER_CORE = 2
 """Many of them only wait for a helper to lower their candidate."""
 CUTS = (1.25, 1.10, 1.05, 1.05, math.inf)
 """One entry per round of timing: a candidate this many times slower than the leader then drops out."""
+_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
 @dataclasses.dataclass
@@ -142,7 +143,7 @@ class Search:
         problem = self.question.problem
         specs = [*problem.inputs.values(), *problem.outputs.values()]
         with (
-            jax.enable_x64(any(spec.dtype.itemsize >= 8 for spec in specs)),
+            jax.enable_x64(any(spec.dtype.name in _WIDE_DTYPES for spec in specs)),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             jax.default_device(self.question.device),

@@ -22,6 +22,7 @@ TIMED = []
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Doubling(Problem):
     operation = "doubling"
+    token_counts = ("rows",)
 
     @property
     def rows(self):

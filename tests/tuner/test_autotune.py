@@ -125,6 +125,13 @@ def test_a_reference_of_another_shape_is_named():
     assert "reference gives arrays of shapes [(1, 8)]" in pk.tune(kernel, X).outcomes[0].explanation
 
 
+def test_a_kernel_may_take_a_random_key():
+    configs = [{"cost": 5}, {"cost": 3}]
+    noisy = pk.autotune(configs)(lambda key, x, config: scale(x + jax.random.normal(key, x.shape), config))
+    (outcome,) = pk.tune(noisy, jax.random.key(0), jnp.ones(4)).outcomes
+    assert outcome.winner.config == {"cost": 3}
+
+
 def test_bad_configs_are_refused():
     with pytest.raises(ValueError, match="configs is empty"):
         pk.autotune([])

@@ -6,12 +6,14 @@ import os
 import pathlib
 import warnings
 
+import jax
 import pytest
 
+import pallas_kernels as pk
 from pallas_kernels.cli import main
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.hardware.chip import CPU
-from pallas_kernels.tuner import results, store
+from pallas_kernels.tuner import lookup, program, results, store
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.results import Choice, Result
 from tests.support.tunable import OURS, Blocks, problem
@@ -61,6 +63,61 @@ def test_nearby_means_another_token_count_within_a_factor_of_two():
     store.user().save([result(48, 64), result(100, 32), result(512, 64, device_kind="NVIDIA L4")])
     assert [chosen(rows)[0] for rows in (20, 30, 60, 65, 199, 201, 512)] == [128, 64, 64, 32, 32, 128, 128]
     assert chosen(48, width=5) == (128, "cost model")
+
+
+def test_round_token_counts_are_nearby_too():
+    store.user().save([result(512, 64)])
+    assert [chosen(rows)[0] for rows in (128, 256, 1024, 2048)] == [128, 64, 64, 128]
+
+
+def test_each_token_count_of_attention_may_be_off_by_a_factor_of_two():
+    def call(length, heads=2):
+        return [jax.ShapeDtypeStruct((1, length, heads, 16), "float32")] * 3
+
+    (tuned,) = program.questions(pk.flash_attention, *call(512))
+    kernel, sizes = tuned.kernels[0], tuned.problem.signature()
+    best = Choice(kernel=lookup.kernel_name(kernel), version=kernel.version, config={}, microseconds=8)
+    store.user().save([result(1, operation="attention", signature=sizes, bucket=sizes, choices=(best,))])
+    calls = [call(256), call(1024), call(1025), call(512, heads=4)]
+    is_nearby = ["nearby" in pk.explain(pk.flash_attention, *each)[0].source for each in calls]
+    assert is_nearby == [True, True, False, False]
+
+
+def test_a_shipped_result_that_does_not_apply_gives_no_warning(monkeypatch, caplog):
+    stale = [result(48, kernel="triton/Gone"), result(48, version=0), result(48, 0)]
+    monkeypatch.setattr(store, "shipped", lambda: stale)
+    assert chosen(48) == (128, "cost model")
+    assert not caplog.records
+
+
+def test_shipped_results_serve_every_jax_but_spare_no_search(monkeypatch):
+    old, current = result(48, 16, jax="0.1"), result(48, 32)
+    monkeypatch.setattr(store, "shipped", lambda: [old])
+    assert chosen(48) == (16, "the shipped tables")
+    assert lookup.exact_result(lookup.Question(problem(48), CPU, [OURS]), [old]) is None
+    assert lookup.stored(lookup.Question(problem(50), CPU, [OURS]), [], reach="bucket") is None
+    monkeypatch.setattr(store, "shipped", lambda: [old, current])
+    assert chosen(48) == (32, "the shipped tables")
+
+
+def test_an_export_into_the_cache_is_refused(cache, capsys):
+    store.user().save([result(48), result(48, operation="other")])
+    assert main(["cache", "export", str(cache / "cpu.json"), "--operation", "other"]) == 2
+    assert "inside the cache" in capsys.readouterr().err
+    assert len(store.user().results()) == 2
+
+
+def test_a_sweep_that_could_not_save_is_refused_before_it_starts(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert main(["tune", "--cache-dir", str(tmp_path / "file")]) == 2
+    assert "Cannot save results in" in capsys.readouterr().err
+
+
+def test_a_cache_folder_may_start_with_a_tilde(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store.at(tmp_path / "kept").save([result(48)])
+    assert main(["cache", "--cache-dir=~/kept"]) == 0
+    assert "1 result in" in capsys.readouterr().out
 
 
 def test_a_nearby_winner_that_is_illegal_here_gives_way_to_its_runner_up(caplog):

@@ -26,6 +26,7 @@ from pallas_kernels.hardware.hopper import mma
 _MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128}
 _OPTION_REGISTERS = 16  # that options may take on top before ptxas spills
 _SPILL_PENALTY = 1.5
+_STAGE_PENALTY = {2: 1.0, 3: 1.04}  # Two already hide the loads, so a search tries other blocks first.
 _PARTIAL_PENALTY = 0.15
 _PIECE_PENALTY = 0.01  # for each piece of a page that a block is copied in
 
@@ -34,7 +35,7 @@ _PIECE_PENALTY = 0.01  # for each piece of a page that a block is copied in
 def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfig, ...]:
     timed = []
     block_ks = (32, 64, 80, 96, 128, 160, 192)
-    for block_q, block_k, stages in itertools.product((64, 128, 192), block_ks, (2, 3)):
+    for block_q, block_k, stages in itertools.product((64, 128, 192), block_ks, _STAGE_PENALTY):
         config = ForwardConfig(block_q, block_k, stages, heads_at_once=1)
         # Scores in float32, weights in 16 bits, and the output.
         spare = _MATRIX_REGISTERS[config.consumers] - 3 * block_k // 4 - problem.value_dim // 2
@@ -66,7 +67,7 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
     shapes = [*(() if problem.reproducible else fused), *apart]
     splits = [count for count in range(1, problem.group + 1) if problem.group % count == 0]
     timed = []
-    for (sweeps, block_q, block_k), stages, group_splits in itertools.product(shapes, (2, 3), splits):
+    for (sweeps, block_q, block_k), stages, group_splits in itertools.product(shapes, _STAGE_PENALTY, splits):
         config = BackwardConfig(sweeps, block_q, block_k, stages, 1, group_splits)
         passes = backward.sweeps(problem, config)
         time = sum(_sweep_time(problem, sweep, chip) for sweep in passes)
@@ -90,7 +91,7 @@ def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
     products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * max(steps, 1))
     softmaxes = config.consumers * (softmax + (0.005 * problem.value_dim + 0.3) * steps)
     chain = softmax + 2.9 + 0.014 * widths + 0.5 * problem.has("bias") + 2 * steps
-    return max(products, softmaxes, chain) * config.block_k * (1 + 0.005 * config.stages)
+    return max(products, softmaxes, chain) * config.block_k * _STAGE_PENALTY[config.stages]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,7 +115,7 @@ def _sweep_time(problem: AttentionProblem, sweep: Sweep, chip: Chip) -> float:
     moved = 7 * problem.queries * problem.heads * problem.dim * sweep.adds_queries
     if sweep.by_keys and sweep.heads_per_tile < problem.group:
         moved += 4 * problem.keys * (problem.heads // sweep.heads_per_tile) * kept
-    return (time + 1e9 * problem.batch * moved / chip.bandwidth) * (1 + 0.005 * sweep.stages)
+    return (time + 1e9 * problem.batch * moved / chip.bandwidth) * _STAGE_PENALTY[sweep.stages]
 
 
 def _arithmetic(problem: AttentionProblem) -> float:

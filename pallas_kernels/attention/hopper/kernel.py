@@ -56,6 +56,8 @@ class _Forward(_HopperKernel[ForwardConfig]):
 
 class _Decode(_HopperKernel[DecodeConfig]):
     pass_name = "forward"
+    # The splits that fill the chip for one batch leave it half empty for another.
+    nearby_ranks = 4
 
     def standing(self, problem: AttentionProblem, chip: Chip) -> Standing | None:
         if super().standing(problem, chip) is None or problem.queries > decode_configs.MOST_QUERIES:
