@@ -83,6 +83,8 @@ def choose(
     )
     configs = kernel.configs(problem, chip)
     knobs = _known_knobs(problem, kernel, configs[0], knobs)
+    if not any(agrees(config, knobs) for config in configs):
+        configs = [*configs, *kernel.other_configs(problem, chip, dict(knobs))]
     configs = agreeing(
         configs, knobs, f"{kernel.implementation!r} for {summary(problem)} on {chip_name(chip)}"
     )

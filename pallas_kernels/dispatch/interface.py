@@ -166,7 +166,11 @@ class Kernel[P: Problem, C](abc.ABC):
 
     @abc.abstractmethod
     def configs(self, problem: P, chip: Chip) -> Sequence[C]:
-        """Every legal config, in the order of the cost model: the first is the default."""
+        """The configs that a search tries, in the order of the cost model: the first is the default."""
+
+    def other_configs(self, problem: P, chip: Chip, knobs: Mapping[str, Any]) -> Sequence[C]:
+        """More that it can run, with values from `knobs` that `configs` lists only for other shapes."""
+        return ()
 
     @abc.abstractmethod
     def run(self, problem: P, config: C, chip: Chip, inputs: Arrays) -> Arrays:

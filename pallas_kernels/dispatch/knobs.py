@@ -44,6 +44,12 @@ def knob_names(config: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(config)]
 
 
+def count_in(knobs: Mapping[str, Any], name: str) -> int | None:
+    """A knob's value, if it is set to a whole number above 0."""
+    value = knobs.get(name)
+    return value if type(value) is int and value > 0 else None
+
+
 def agrees(config: Any, knobs: Knobs) -> bool:
     return all(getattr(config, name) == value for name, value in knobs)
 

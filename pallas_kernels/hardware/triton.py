@@ -66,8 +66,6 @@ def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> 
     """Why no Triton kernel can take a problem."""
     if 0 < chip.capability < 80:
         return f"XLA compiles Triton kernels for sm_80 and later, not {chip.architecture}"
-    if plt is None:
-        return f"JAX {jax.__version__} has no Triton lowering; pallas-kernels[triton] installs one that has"
     if dtype not in DTYPES:
         return f"it takes bfloat16, float16 and float32, not {dtype}"
     if precision not in ("default", "high", "highest") and (precision not in _PASSES or dtype.itemsize < 4):
@@ -80,6 +78,13 @@ def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> 
         # Pallas widens its offsets beyond 2^32 bytes, but they are signed.
         if spec.dtype.itemsize == 1 and 2**31 < math.prod(spec.shape) <= 2**32:
             return f"Pallas cannot address {name}, which has between 2^31 and 2^32 one-byte elements"
+    return None
+
+
+def missing_lowering() -> str | None:
+    """A kernel's last reason to refuse, as an older JAX helps only if there is no other."""
+    if plt is None:
+        return f"JAX {jax.__version__} has no Triton lowering; pallas-kernels[triton] installs one that has"
     return None
 
 

@@ -44,3 +44,9 @@ def test_naming_it_raises_with_the_fix(operation, operands):
     with pytest.raises(ValueError) as error:
         offline.lower_for(lambda *xs: operation(*xs, implementation="triton"), *arguments, chip="A100")
     assert ADVICE in str(error.value)
+
+
+def test_an_older_jax_is_not_advised_where_it_would_not_help():
+    (problem, *_) = problems("vit")
+    wide = problem.with_operands({name: x.update(dtype="float64") for name, x in problem.operands})
+    assert "not float64" in dict(choose(wide, named("L4")).refusals)["triton"]

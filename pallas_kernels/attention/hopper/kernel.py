@@ -1,7 +1,8 @@
 """The Hopper attention kernels, as the dispatcher and the tuner see them."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -15,6 +16,7 @@ from pallas_kernels.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.attention.hopper.pages import SWIZZLE_ROWS
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Kernel, Standing
+from pallas_kernels.dispatch.knobs import count_in
 from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import widening
@@ -41,6 +43,12 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
         if reason := problem.score_mod_obstacle:
             return reason
         return None if self.configs(problem, chip) else "no block shape fits in shared memory"
+
+    def other_configs(self, problem: AttentionProblem, chip: Chip, knobs: Mapping[str, Any]) -> list[C]:
+        """The schedule takes the count of heads that is nearest to any."""
+        listed: Sequence[Any] = self.configs(problem, chip)
+        heads = count_in(knobs, "heads_at_once")
+        return [dataclasses.replace(config, heads_at_once=heads) for config in listed] if heads else []
 
 
 class _Forward(_HopperKernel[ForwardConfig]):
@@ -73,6 +81,12 @@ class _Decode(_HopperKernel[DecodeConfig]):
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[DecodeConfig]:
         return decode_configs.ranked(_as_read(problem, widening.FORMATS), chip)
+
+    def other_configs(
+        self, problem: AttentionProblem, chip: Chip, knobs: Mapping[str, Any]
+    ) -> list[DecodeConfig]:
+        splits = count_in(knobs, "splits")
+        return decode_configs.with_splits(problem, self.configs(problem, chip), splits) if splits else []
 
     def run(self, problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
         if obstacle := _obstacle_to_reading(problem, widening.FORMATS):

@@ -36,7 +36,7 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
             return (
                 f"no block of head dim {problem.dim} fits in {chip.scratch_bytes >> 10} KiB of shared memory"
             )
-        return None
+        return triton.missing_lowering()
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[Config]:
         return (configs.backward_configs if problem.is_backward else configs.forward_configs)(problem, chip)

@@ -1,12 +1,14 @@
-"""The configs that are legal for a problem, in the order of the cost model."""
+"""The configs for a problem, in the order of the cost model."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jax.experimental import pallas as pl
 
+from pallas_kernels.dispatch.knobs import count_in
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import unpack
 from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
@@ -47,16 +49,34 @@ _BANDS = (4, 8, 16)
 
 @functools.lru_cache(maxsize=1024)
 def ranked_configs(problem: MatmulProblem, chip: Chip) -> tuple[HopperConfig, ...]:
-    """Every legal config. A search may stop early, so the best of each tile shape comes near the front."""
+    """A search may stop early, so the best of each tile shape comes near the front."""
     if 0 in problem.sizes.values():
         return (HopperConfig(64, 64, consumers=1),)
-    ranked = sorted(
-        _legal_configs(problem, chip), key=lambda config: cost.seconds(Plan(problem, config), chip)
-    )
+    ranked = _by_cost(problem, chip, [*_tiles(problem), *_fitted_tiles(problem, chip)])
     best_of_tile = {_tile(config): config for config in reversed(ranked)}
     varied = [config for config in ranked if best_of_tile[_tile(config)] is config]
     bands = [other for config in ranked for other in _other_bands(Plan(problem, config), chip)]
-    return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[:2], *varied, *ranked, *bands]))
+    shallower = [dataclasses.replace(x, stages=x.stages - 1) for x in varied[:3] if x.stages > 3]
+    return tuple(dict.fromkeys([*varied[:3], *ranked[:12], *bands[:2], *shallower, *varied, *ranked, *bands]))
+
+
+def pinned_configs(problem: MatmulProblem, chip: Chip, knobs: Mapping[str, Any]) -> list[HopperConfig]:
+    """With the user's height, splits, stages and band, wherever they fit."""
+    height, splits, stages, band = (count_in(knobs, name) for name in ("block_m", "splits", "stages", "band"))
+    if 0 in problem.sizes.values():
+        return []
+    swapping = [tile for tiles in _swapping_tiles(problem) for tile in tiles if tile.block_m == height]
+    found = _by_cost(problem, chip, [*_tiles(problem), *(swapping or _fitted_tiles(problem, chip))], splits)
+    if stages and stages > 1:
+        found = [dataclasses.replace(config, stages=min(stages, config.stages)) for config in found]
+    return [dataclasses.replace(config, band=band) for config in found] if band and band in _BANDS else found
+
+
+def _by_cost(
+    problem: MatmulProblem, chip: Chip, tiles: list[HopperConfig], splits: int | None = None
+) -> list[HopperConfig]:
+    configs = [config for tile in tiles for config in _configs_of(Plan(problem, tile), chip, splits)]
+    return sorted(configs, key=lambda config: cost.seconds(Plan(problem, config), chip))
 
 
 def _other_bands(plan: Plan, chip: Chip) -> list[HopperConfig]:
@@ -72,16 +92,15 @@ def _tile(config: HopperConfig) -> tuple[int, ...]:
     return config.block_m, config.block_n, config.consumers, config.ping_pong, config.unpacks, config.swaps
 
 
-def _legal_configs(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
+def _configs_of(plan: Plan, chip: Chip, pinned_splits: int | None) -> Iterator[HopperConfig]:
     """Each has as many stages as fit."""
-    for tile in (*_tiles(problem), *_swapping_tiles(problem, chip)):
-        whole = _with_stages(Plan(problem, tile), chip)
-        if whole is not None:
-            yield from _variants(Plan(problem, whole))
-        splits = _useful_splits(Plan(problem, tile), chip)
-        if splits and (split := _with_stages(Plan(problem, dataclasses.replace(tile, splits=2)), chip)):
-            for count in splits:
-                yield from _variants(Plan(problem, dataclasses.replace(split, splits=count)))
+    problem, tile = plan.problem, plan.config
+    if whole := _with_stages(plan, chip):
+        yield from _variants(Plan(problem, whole))
+    splits = [count for count in _legal_splits(plan) if count == pinned_splits] or _useful_splits(plan, chip)
+    if splits and (split := _with_stages(Plan(problem, dataclasses.replace(tile, splits=2)), chip)):
+        for count in splits:
+            yield from _variants(Plan(problem, dataclasses.replace(split, splits=count)))
 
 
 def _tiles(problem: MatmulProblem) -> Iterator[HopperConfig]:
@@ -97,21 +116,26 @@ def _tiles(problem: MatmulProblem) -> Iterator[HopperConfig]:
     return (tile for tile in tiles if _is_legal(Plan(problem, tile)))
 
 
-def _swapping_tiles(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
+def _swapping_tiles(problem: MatmulProblem) -> Iterator[list[HopperConfig]]:
+    """For each width, all heights."""
+    for (width, consumers, ping_pong), tallest in _SWAPPING_TILES.items():
+        lowest = Plan(
+            problem, HopperConfig(8, width // len(problem.rhs_names), consumers, ping_pong, swaps=True)
+        )
+        if can_swap(lowest) and lowest.share[1] % WARPGROUP_ROWS == 0:
+            yield [dataclasses.replace(lowest.config, block_m=height) for height in range(8, tallest + 1, 8)]
+
+
+def _fitted_tiles(problem: MatmulProblem, chip: Chip) -> Iterator[HopperConfig]:
     """For each width, the few heights that waste least on the last row of tiles and the last wave."""
 
     def effort(plan: Plan) -> float:
         # Narrow products are bound by shared memory, and every tile has an epilogue.
         return cost.rounds(plan, chip) * (max(plan.config.block_m, 64) + plan.config.block_m / 8 + 16)
 
-    for (width, consumers, ping_pong), tallest in _SWAPPING_TILES.items():
-        block_n = width // len(problem.rhs_names)
-        plans = [
-            Plan(problem, HopperConfig(height, block_n, consumers, ping_pong, swaps=True))
-            for height in range(8, min(problem.m + 7, tallest) + 1, 8)
-        ]
-        if can_swap(plans[0]) and plans[0].share[1] % WARPGROUP_ROWS == 0:
-            yield from (plan.config for plan in sorted(plans, key=effort)[:_FITTED_HEIGHTS])
+    for tiles in _swapping_tiles(problem):
+        plans = [Plan(problem, tile) for tile in tiles if tile.block_m < problem.m + 8]
+        yield from (plan.config for plan in sorted(plans, key=effort)[:_FITTED_HEIGHTS])
 
 
 def _is_legal(plan: Plan) -> bool:
@@ -140,13 +164,18 @@ def _with_stages(plan: Plan, chip: Chip) -> HopperConfig | None:
     return dataclasses.replace(plan.config, stages=stages) if stages > 1 else None
 
 
+def _legal_splits(plan: Plan) -> list[int]:
+    """Those that leave each part a few steps."""
+    if plan.problem.ragged is not None or plan.config.ping_pong or plan.config.swaps:
+        return []
+    return [count for count in _SPLITS if plan.steps >= 2 * count]
+
+
 def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
-    """The largest counts that fill the chip at most once, and twice, and leave each part a few steps."""
+    """The largest counts that fill the chip at most once, and twice."""
     problem, config = plan.problem, plan.config
     tiles = problem.batch * pl.cdiv(problem.m, config.block_m) * pl.cdiv(problem.n, config.block_n)
-    if problem.ragged is not None or config.ping_pong or config.swaps:
-        return []
-    deep = [count for count in _SPLITS if plan.steps >= 2 * count]
+    deep = _legal_splits(plan)
     fitting = ([count for count in deep if count * tiles <= rounds * chip.cores] for rounds in (1, 2))
     halves = deep[:1] if tiles < 2 * chip.cores else []
     return sorted({*halves, *(count for counts in fitting for count in counts[-1:])})

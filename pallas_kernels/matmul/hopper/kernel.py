@@ -1,7 +1,8 @@
 """The Hopper matmul as the dispatcher sees it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from pallas_kernels.hardware.hopper.launch import STAND_IN
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.flat import flat_problem, run_flat
 from pallas_kernels.matmul.hopper import mainloop
-from pallas_kernels.matmul.hopper.configs import ranked_configs
+from pallas_kernels.matmul.hopper.configs import pinned_configs, ranked_configs
 from pallas_kernels.matmul.hopper.plan import FLOAT8S, HALVES, HopperConfig, Plan, partial_name
 from pallas_kernels.matmul.problem import MatmulProblem
 
@@ -48,6 +49,11 @@ class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
 
     def configs(self, problem: MatmulProblem, chip: Chip) -> Sequence[HopperConfig]:
         return ranked_configs(_one_ragged_product(flat_problem(problem)), chip)
+
+    def other_configs(
+        self, problem: MatmulProblem, chip: Chip, knobs: Mapping[str, Any]
+    ) -> list[HopperConfig]:
+        return pinned_configs(_one_ragged_product(flat_problem(problem)), chip, knobs)
 
     def run(self, problem: MatmulProblem, config: HopperConfig, chip: Chip, inputs: Arrays) -> Arrays:
         return run_flat(problem, inputs, functools.partial(_run, config, chip))

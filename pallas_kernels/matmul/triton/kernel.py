@@ -46,7 +46,7 @@ class TritonMatmul(Kernel[MatmulProblem, Config]):
             return "it takes no scales or epilogue together with groups"
         if not self.configs(problem, chip):
             return f"it needs scales that cover a multiple of {triton.SMALLEST_BLOCK} elements along k"
-        return None
+        return triton.missing_lowering()
 
     def configs(self, problem: MatmulProblem, chip: Chip) -> Sequence[Config]:
         return _configs(flat_problem(problem), chip)

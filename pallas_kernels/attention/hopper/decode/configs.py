@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import statistics
+from collections.abc import Iterable
 
 from pallas_kernels.attention import visibility
 from pallas_kernels.attention.cache import CACHED
@@ -43,6 +44,14 @@ def ranked(problem: AttentionProblem, chip: Chip) -> tuple[DecodeConfig, ...]:
             splits = {0, 1, 2, 4, 8, 16, 32, 64, filling, 2 * filling}
             configs += [DecodeConfig(pack, block_k, stages, min(count, most)) for count in sorted(splits)]
     return tuple(sorted(dict.fromkeys(configs), key=lambda config: _time(problem, config, chip)))
+
+
+def with_splits(
+    problem: AttentionProblem, configs: Iterable[DecodeConfig], splits: int
+) -> list[DecodeConfig]:
+    """Those of `configs` that have so many blocks of keys to share out."""
+    fitting = (config for config in configs if splits <= problem.batch * _longest(problem, config.block_k))
+    return [dataclasses.replace(config, splits=splits) for config in fitting]
 
 
 def _packs(problem: AttentionProblem) -> list[int]:
