@@ -187,6 +187,8 @@ def _apply(question: Question, match: _Match) -> Tuned | None:
         if match.is_exact:
             _skip(match, f"its kernel {best.kernel} no longer takes the problem")
         return None
+    if kernel.is_library and not (match.is_exact or match.is_own):
+        return None  # The tables hold round token counts, at which a library is at its best.
     if best.version != kernel.version:
         _skip(match, f"it is for version {best.version} of {best.kernel}, now at {kernel.version}")
         return None

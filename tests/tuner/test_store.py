@@ -75,9 +75,11 @@ def test_each_token_count_of_attention_may_be_off_by_a_factor_of_two():
         return [jax.ShapeDtypeStruct((1, length, heads, 16), "float32")] * 3
 
     (tuned,) = program.questions(pk.flash_attention, *call(512))
-    kernel, sizes = tuned.kernels[0], tuned.problem.signature()
+    kernel, kind, sizes = tuned.kernels[0], tuned.chip.kind, tuned.problem.signature()
     best = Choice(kernel=lookup.kernel_name(kernel), version=kernel.version, config={}, microseconds=8)
-    store.user().save([result(1, operation="attention", signature=sizes, bucket=sizes, choices=(best,))])
+    store.user().save(
+        [result(1, device_kind=kind, operation="attention", signature=sizes, bucket=sizes, choices=(best,))]
+    )
     calls = [call(256), call(1024), call(1025), call(512, heads=4)]
     is_nearby = ["nearby" in pk.explain(pk.flash_attention, *each)[0].source for each in calls]
     assert is_nearby == [True, True, False, False]
@@ -88,6 +90,12 @@ def test_a_shipped_result_that_does_not_apply_gives_no_warning(monkeypatch, capl
     monkeypatch.setattr(store, "shipped", lambda: stale)
     assert chosen(48) == (128, "cost model")
     assert not caplog.records
+
+
+def test_a_librarys_shipped_win_holds_for_its_own_shape_alone(monkeypatch):
+    monkeypatch.setattr(store, "shipped", lambda: [result(48, 1, kernel="xla/Library")])
+    chosen_kernels = [choose(problem(rows), CPU, mode=Mode("cached")).kernel for rows in (48, 50)]
+    assert [kernel.is_library for kernel in chosen_kernels] == [True, False]
 
 
 def test_shipped_results_serve_every_jax_but_spare_no_search(monkeypatch):

@@ -26,7 +26,7 @@ from pallas_kernels.hardware.hopper import mma
 _MATRIX_REGISTERS = {1: 212, 2: 200, 3: 128}
 _OPTION_REGISTERS = 16  # that options may take on top before ptxas spills
 _SPILL_PENALTY = 1.5
-_STAGE_PENALTY = {2: 1.0, 3: 1.04}  # Two already hide the loads, so a search tries other blocks first.
+_STAGE_PENALTY = {2: 1.0, 3: 1.04}  # A third seldom gains, so a search tries other blocks first.
 _PARTIAL_PENALTY = 0.15
 _PIECE_PENALTY = 0.01  # for each piece of a page that a block is copied in
 
