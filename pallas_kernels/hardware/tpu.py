@@ -98,11 +98,8 @@ class Pipeline:
 def _padded_bytes(block: Window | jax.ShapeDtypeStruct) -> int:
     """VMEM holds whole tiles of 8 by 128 words."""
     *outer, rows, columns = (1, *(size or 1 for size in block.shape))
-    return math.prod(outer) * round_up(rows * jnp.dtype(block.dtype).itemsize, 32) * round_up(columns, LANES)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    column_bytes = pl.align_to(rows * jnp.dtype(block.dtype).itemsize, 32)
+    return math.prod(outer) * column_bytes * pl.align_to(columns, LANES)
 
 
 def unfit_product(dtype: jnp.dtype, precision: str | None) -> str | None:

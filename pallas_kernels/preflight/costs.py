@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Self
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.hardware.chip import Chip
 
@@ -115,14 +116,10 @@ def moving_microseconds(size_bytes: float, chip: Chip) -> float:
     return 1e6 * size_bytes / (chip.bandwidth * SUSTAINED_BANDWIDTH)
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def waves(product: Product, chip: Chip, choices: Mapping[tuple[int, int], float] = TILES) -> Waves:
     """With the tile that finishes soonest."""
     options = []
-    depth = round_up(product.k, TPU_LANES) if chip.platform == "tpu" else product.k
+    depth = pl.align_to(product.k, TPU_LANES) if chip.platform == "tpu" else product.k
     for (rows, columns), speed in (TPU_TILES if chip.platform == "tpu" else choices).items():
         tiles = product.batch * math.ceil(product.m / rows) * math.ceil(product.n / columns)
         one = 2 * rows * columns * depth * chip.cores / (flops_per_microsecond(product, chip) * speed)

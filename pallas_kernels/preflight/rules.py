@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.preflight import costs
-from pallas_kernels.preflight.costs import Product, round_up
+from pallas_kernels.preflight.costs import Product
 
 type Kind = Literal["unaligned", "precision", "few_rows", "last_wave", "shared_input", "score_matrix"]
 
@@ -70,11 +71,11 @@ def _unaligned(product: Product, chip: Chip) -> Iterator[Finding]:
     sizes = {side: getattr(product, side) for side in "mnk" if product.is_unaligned(side)}
     if not sizes:
         return
-    good = {side: round_up(size, GOOD_MULTIPLE if size > 512 else least) for side, size in sizes.items()}
+    good = {side: pl.align_to(size, GOOD_MULTIPLE if size > 512 else least) for side, size in sizes.items()}
     advice = []
     for size, better in dict(zip(sizes.values(), good.values(), strict=True)).items():
         smaller = size // GOOD_MULTIPLE * GOOD_MULTIPLE
-        notes = [f"at least {round_up(size, least)}"] * (round_up(size, least) < better)
+        notes = [f"at least {pl.align_to(size, least)}"] * (pl.align_to(size, least) < better)
         notes += [f"or trim it to {smaller}"] * (size - smaller < size / 100)
         advice.append(f"{size} to {better}" + (f" ({', '.join(notes)})" if notes else ""))
     sides = " and ".join(f"{side}={size}" for side, size in sizes.items())
@@ -90,7 +91,7 @@ def _padded(product: Product, chip: Chip) -> Iterator[Finding]:
     sizes = {side: size for side, size in (("n", product.n), ("k", product.k)) if size % costs.TPU_LANES}
     if not sizes:
         return
-    padded = {side: round_up(size, costs.TPU_LANES) for side, size in sizes.items()}
+    padded = {side: pl.align_to(size, costs.TPU_LANES) for side, size in sizes.items()}
     useful = math.prod(sizes.values()) / math.prod(padded.values())
     busy = costs.microseconds(product, chip) - costs.LAUNCH_MICROSECONDS
     advice = {

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
@@ -44,10 +45,10 @@ type Locate = Callable[[Sequence[jax.Array], tpu.Refs], Place]
 class Layout:
     def __init__(self, problem: AttentionProblem, config: Config) -> None:
         self.problem = problem
-        self.queries = min(config.block_q, tpu.round_up(problem.queries, tpu.LANES))
-        self.keys = min(config.block_k, tpu.round_up(problem.keys, tpu.LANES))
+        self.queries = min(config.block_q, pl.align_to(problem.queries, tpu.LANES))
+        self.keys = min(config.block_k, pl.align_to(problem.keys, tpu.LANES))
         self.blocking = Blocking(self.queries, self.keys)
-        self.rows, self.columns = -(-problem.queries // self.queries), -(-problem.keys // self.keys)
+        self.rows, self.columns = pl.cdiv(problem.queries, self.queries), pl.cdiv(problem.keys, self.keys)
         sides = problem.side_operands
         self.scalars = [name for name, x in sides.items() if x.shape[2:] == (1, 1)]
         """The side operands that are constant within a head. They go to scalar memory."""
@@ -135,7 +136,7 @@ class Layout:
         extras = len(self.blocked) + sum(map(bool, (problem.soft_cap, problem.dropout_rate)))
         extras += 3 * sum(map(bool, (problem.score_mod, problem.mask_mod)))
         extras += 3 * (problem.precision in ("high", "highest"))  # Each operand in three bfloat16 parts.
-        width = tpu.round_up(max(problem.dim, problem.value_dim), tpu.LANES)
+        width = pl.align_to(max(problem.dim, problem.value_dim), tpu.LANES)
         return (
             4 * (score_blocks + extras) * self.queries * self.keys + 12 * (self.queries + self.keys) * width
         )
