@@ -103,7 +103,7 @@ def _model_calls(model: Model, settings: Mapping[str, Any]) -> list[Call]:
 
 
 def built_in(platform: str) -> list[Call]:
-    """A small workload that takes about a minute on the platform."""
+    """A small workload that takes a minute or two on the platform."""
     if platform == "cpu":
         small = Attention(batch=1, queries=1024, keys=1024, heads=4, kv_heads=4, dim=64, causal=True)
         return [dataclasses.replace(small, dtype="float32", backward=True)]
