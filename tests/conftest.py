@@ -54,5 +54,5 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_warnings():
-    notices.forget()
+def _fresh_warnings(monkeypatch):
+    monkeypatch.setattr(notices, "_given", set())

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pallas_kernels.dispatch.sharding import vary_together
+from pallas_kernels.dispatch.sharding import bind_varying
 from pallas_kernels.hardware import elementwise
 
 
@@ -73,7 +73,7 @@ class Mod:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _on_scalars(mod: Mod, *scalars: Any) -> jax.Array:
-    return jnp.asarray(elementwise.run(mod.value, _bind_varying, *scalars[: len(mod.value.in_avals)])[0])
+    return jnp.asarray(elementwise.run(mod.value, bind_varying, *scalars[: len(mod.value.in_avals)])[0])
 
 
 @_on_scalars.defjvp
@@ -83,7 +83,7 @@ def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
     moving = [tangents[i] for i in floats_among(scalars)]
 
     def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-        results = _bind_varying(equation, arguments)
+        results = bind_varying(equation, arguments)
         is_lookup = equation.primitive.name in elementwise.LOOKUPS
         if mod.is_gated and is_lookup and any(arguments[0] is x for x in moving):
             return [jnp.where(scalars[-1], x, 0) for x in results]
@@ -91,11 +91,6 @@ def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
 
     value, tangent = elementwise.run(mod.with_tangent, bind, *scalars[: len(mod.value.in_avals)], *moving)
     return value, tangent
-
-
-def _bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Inside `shard_map`, a primitive wants all its arguments to vary alike."""
-    return elementwise.bind_on_one_device(equation, vary_together(arguments))
 
 
 def floats_among(scalars: Sequence[Any]) -> list[int]:

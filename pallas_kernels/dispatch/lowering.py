@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
@@ -30,10 +31,9 @@ def run_kernel[P: Problem, C](
     run = functools.partial(kernel.run, problem, config, chip)
     with _plain_settings(problem):
         outputs = interpret(run, problem, kernel.implementation, inputs) if chip.interpreted else run(inputs)
-    for name, spec in problem.outputs.items():
-        if (outputs[name].shape, outputs[name].dtype) != (spec.shape, spec.dtype):
-            raise TypeError(f"{type(kernel).__name__} gave {jax.typeof(outputs[name])} for {name}: {spec}.")
-    return {name: outputs[name] for name in problem.outputs}
+    outputs = {name: outputs[name] for name in problem.outputs}
+    chex.assert_trees_all_equal_shapes_and_dtypes(outputs, dict(problem.outputs))
+    return outputs
 
 
 @contextlib.contextmanager

@@ -9,8 +9,3 @@ def warn_once(message: str) -> None:
     if message not in _given:
         _given.add(message)
         logging.warning("pallas-kernels: %s", message)
-
-
-def forget() -> None:
-    """Lets every warning be given again."""
-    _given.clear()

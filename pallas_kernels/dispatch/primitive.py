@@ -19,12 +19,10 @@ from pallas_kernels.dispatch.call import Call
 from pallas_kernels.dispatch.choice import check_implementation
 from pallas_kernels.dispatch.interface import Arrays, Problem
 from pallas_kernels.dispatch.knobs import knobs_for
-from pallas_kernels.dispatch.lowering import lower, run_kernel
+from pallas_kernels.dispatch.lowering import lower
 from pallas_kernels.dispatch.recording import current_recorder
 from pallas_kernels.hardware import compat
 from pallas_kernels.tuner import mode
-
-__all__ = ["kernel_p", "launch", "run_kernel"]
 
 kernel_p = Primitive("pallas_kernel")
 kernel_p.multiple_results = True

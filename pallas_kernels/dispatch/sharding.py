@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from pallas_kernels.dispatch.call import Call
 from pallas_kernels.dispatch.interface import Arrays, Problem
+from pallas_kernels.hardware import elementwise
 
 type Run = Callable[..., Sequence[jax.Array]]
 
@@ -190,6 +192,13 @@ def vary_together[T](arrays: T) -> T:
         return jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(cast, arrays)
+
+
+def bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """Applies an equation whose arguments may by now vary over more axes than when it was traced."""
+    if equation.primitive.name == "jit":
+        return elementwise.run(equation.params["jaxpr"], bind_varying, *arguments)
+    return elementwise.bind_on_one_device(equation, vary_together(arguments))
 
 
 def align(problem: Problem, inputs: Arrays) -> dict[str, jax.Array]:

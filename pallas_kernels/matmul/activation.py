@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_kernels.dispatch.sharding import vary_together
+from pallas_kernels.dispatch.sharding import bind_varying
 from pallas_kernels.hardware import elementwise
 
 type Faster = Mapping[str, Callable[..., jax.Array]]
@@ -78,7 +78,7 @@ class Activation:
         scalars = [constant.reshape(()) if constant.size == 1 else constant for constant in constants]
 
         def function(*arguments: jax.Array) -> jax.Array:
-            return elementwise.run(self.program, _bind_varying, *arguments)[0]
+            return elementwise.run(self.program, bind_varying, *arguments)[0]
 
         return elementwise.map_elements(function, [array, *scalars], [0] * (1 + len(scalars)))
 
@@ -162,13 +162,6 @@ def _steps(jaxpr: core.Jaxpr) -> Iterator[tuple[str, str]]:
         for inner in core.jaxprs_in_params(equation.params):
             yield from _steps(inner)
     yield "return", str(list(map(number, jaxpr.outvars)))
-
-
-def _bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Inside `shard_map`, a constant may by now vary over more axes than when it was traced."""
-    if equation.primitive.name == "jit":
-        return elementwise.run(equation.params["jaxpr"], _bind_varying, *arguments)
-    return elementwise.bind_on_one_device(equation, vary_together(arguments))
 
 
 def _erfc(x: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.dispatch.interface import Kernel, Problem
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.compilation import NO_AUTOTUNING

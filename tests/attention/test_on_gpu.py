@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.dispatch.recording import record
 from tests.attention.harness import PALLAS, Case, inputs, normal
 

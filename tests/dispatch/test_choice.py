@@ -43,6 +43,15 @@ def test_falling_back_warns_once_with_the_reason(caplog):
     ]
 
 
+@pytest.mark.parametrize("spoil", [lambda x: x[:1], lambda x: x.astype(jnp.bfloat16)])
+def test_a_kernel_must_give_the_shape_and_dtype_that_were_traced(monkeypatch, spoil):
+    monkeypatch.setattr(
+        type(PLAIN), "run", lambda self, problem, config, chip, inputs: {"out": spoil(reference(**inputs))}
+    )
+    with pytest.raises(AssertionError, match="differ in leaves 'out'"):
+        jax.jit(lambda *arrays: toy(*arrays)).lower(*operands())
+
+
 def test_the_first_choice_does_not_warn(caplog):
     chosen(3), chosen(2, "H100"), chosen(3, "H100", implementation="xla")
     assert not caplog.messages

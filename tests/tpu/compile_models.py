@@ -28,7 +28,7 @@ import jax
 from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.dispatch.recording import record
 from tests.tpu.models import MODELS, SAMPLE
 

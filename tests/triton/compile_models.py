@@ -13,7 +13,7 @@ import warnings
 import jax
 
 from pallas_kernels.dispatch.choice import choose, eligible
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.hardware.chip import named
 from tests.support.offline import absent_gpus, lower_for
 from tests.triton.models import MODELS, SAMPLE, problems

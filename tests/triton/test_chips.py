@@ -12,7 +12,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch.choice import choose
-from pallas_kernels.dispatch.primitive import run_kernel
+from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.hardware import chip as chips
 from scripts import options_table
 from tests.support.offline import compile_for_gpu

@@ -131,14 +131,14 @@ def _schedule(
 
 def _sums(problem: AttentionProblem, sweep: Sweep) -> dict[str, jax.ShapeDtypeStruct]:
     """What a sweep adds into, in whole blocks."""
-    queries, sums = pl.cdiv(problem.queries, sweep.block) * sweep.block, {}
+    queries, sums = pl.align_to(problem.queries, sweep.block), {}
     if sweep.adds_queries:
         columns = tiles.chunk_count(problem.dim, jnp.float32) * tiles.chunk_width(jnp.float32)
         shape = (problem.batch, problem.heads, queries, columns)
         sums["query_sums"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     if "bias" in sweep.makes:
         batch, heads, bias_queries, keys = problem.inputs["bias"].shape
-        shape = (batch, heads, pl.cdiv(keys, TILE) * TILE, queries if bias_queries > 1 else 8)
+        shape = (batch, heads, pl.align_to(keys, TILE), queries if bias_queries > 1 else 8)
         sums["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     return sums
 

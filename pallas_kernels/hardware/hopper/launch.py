@@ -140,5 +140,5 @@ def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:
             total += _BARRIER_BYTES * math.prod(leaf.num_barriers)  # type: ignore[arg-type]
         else:
             size = math.prod(leaf.shape) * jax.dtypes.itemsize_bits(leaf.dtype) // 8
-            total += pl.cdiv(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+            total += pl.align_to(size, _SCRATCH_ALIGNMENT)
     return total

@@ -10,6 +10,7 @@ from typing import Any, NewType
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -55,8 +56,7 @@ def zeros(rows: int, columns: int) -> Accumulator:
 
 def padded_depth(depth: int, dtype: DTypeLike) -> int:
     """A contraction rounded up to whole instructions. TMA has put zeros past its end."""
-    step = _STEP_BYTES // jnp.dtype(dtype).itemsize
-    return -(-depth // step) * step
+    return pl.align_to(depth, _STEP_BYTES // jnp.dtype(dtype).itemsize)
 
 
 def start(a: Tile | jax.Array, b: Tile, total: Accumulator | None = None) -> Accumulator:

@@ -82,7 +82,7 @@ def _step_cycles(plan: Plan) -> float:
             + tensor / 2
         )
     rows = config.block_m if plan.lhs_transposed else min(config.block_m, plan.problem.m)
-    loaded_width = width if plan.rhs_transposed else pl.cdiv(width, 64) * 64
+    loaded_width = width if plan.rhs_transposed else pl.align_to(width, 64)
     multicast = 1.09 if config.cluster_m > 1 else 1.27 if config.cluster_n > 1 else 1
     loading = (rows + loaded_width) * 128 / _INTAKE * multicast
     if plan.promotes:

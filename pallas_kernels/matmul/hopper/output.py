@@ -183,6 +183,4 @@ def _vectors(plan: Plan) -> dict[str, int]:
     for name in filter(problem.has, ("bias", "residual") if plan.finishes else ()):
         if problem.inputs[name].shape[1] == 1:
             lengths[name] = columns
-    return {
-        name: pl.cdiv(x, edges.WARPGROUP_THREADS) * edges.WARPGROUP_THREADS for name, x in lengths.items()
-    }
+    return {name: pl.align_to(x, edges.WARPGROUP_THREADS) for name, x in lengths.items()}

@@ -325,7 +325,7 @@ def _boxes_of(
         return
     # Each block of a cluster loads half of a common box, in whole periods of the swizzle.
     unit = 16 if multicast else 1
-    rows = count if inside is None else min(count, pl.cdiv(inside, unit) * unit)
+    rows = count if inside is None else min(count, pl.align_to(inside, unit))
     first = _if_inside(first, array.shape[1]) if row_end is None else first
     yield from boxes.of_tile(tile.row_band(start, rows), array, (batch, first, depth), **options)
 

@@ -44,7 +44,7 @@ class Products:
     @property
     def out_rows(self) -> int:
         width = tiles.chunk_width(self.problem.inputs["value"].dtype)
-        return pl.cdiv(self.problem.value_dim, width) * width
+        return pl.align_to(self.problem.value_dim, width)
 
     def out_dims(self, width: int) -> jax.Array:
         """The value dim that each element of the output belongs to."""
