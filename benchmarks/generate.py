@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,9 @@ BAR_STYLES = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def load(root: Path) -> list[Results]:
+def load(root: Path, kind: str = "speed") -> list[Results]:
     """The card with the most rows first. It is the one in the chart."""
-    cards = [Results.read(path) for path in sorted(root.glob("benchmarks/results/speed-*.json"))]
+    cards = [Results.read(path) for path in sorted(root.glob(f"benchmarks/results/{kind}-*.json"))]
     return sorted(cards, key=lambda results: -len(results.rows))
 
 
@@ -43,6 +43,7 @@ def pages(root: Path) -> dict[Path, str]:
     blocks = {
         "summary": [_summary(results) for results in cards],
         "cases": [_cases(results) for results in cards],
+        "compile": [_compile_times(calm, cards) for calm in load(root, "compile")],
         "steps": [_steps(figures) for figures in steps],
         "tuner": [_tuner(figures) for figures in tuning],
         "preflight": [_preflight(figures) for figures in tuning],
@@ -149,6 +150,23 @@ def _rate(row: Row) -> str:
         moved = row["bytes"] / microseconds * 1e6
         return f"{moved / 1e12:.2f} TB/s, {moved / copying:.0%} of a copy"
     return f"{row['flops'] / microseconds / 1e6:.3g} TFLOP/s"
+
+
+def _compile_times(calm: Results, cards: Sequence[Results]) -> str:
+    """A run with few workers, beside the same cases in the card's main run."""
+    main = {row.key: row for card in cards if card.device_kind == calm.device_kind for row in card.rows}
+    runs = [calm.rows, [main[row.key] for row in calm.rows]]
+
+    def medians(group: str | None = None, pass_name: str | None = None) -> Iterator[str]:
+        for rows in runs:
+            chosen = [row for row in rows if not group or (row["group"], row["pass"]) == (group, pass_name)]
+            yield f"{statistics.median(row.of(OURS)['compile_seconds'] for row in chosen):.1f}"
+
+    kinds = dict.fromkeys((row["group"], row["pass"]) for row in calm.rows)
+    lines = [[f"{GROUPS[group]}, {pass_name}", *medians(group, pass_name)] for group, pass_name in kinds]
+    lines.append([f"All {len(calm.rows)} calls", *medians()])
+    headings = [calm.device_kind, *(f"Median s, {rows[0]['workers']} workers" for rows in runs)]
+    return "\n\n".join([_table(headings, lines), *dict.fromkeys(_setting(row.entry) for row in calm.rows)])
 
 
 def _steps(figures: dict[str, Any]) -> str:

@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
     for case in sorted(chosen, key=_slowness_to_compile, reverse=True):
         peers = _peers(case, options.peers, platform)
         runner.jobs.append(race.Job(case, peers, options.implementation, options.sustained))
-    about, rows = circumstances(options.commit), []
+    about, rows = circumstances(options.commit) | {"workers": workers}, []
     output.print(f"Running {len(chosen)} case{'s' * (len(chosen) != 1)} on {device.device_kind}.")
     with common.progress(output) as progress:
         task = progress.add_task("Benchmarking", total=len(chosen))

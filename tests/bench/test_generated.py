@@ -68,6 +68,18 @@ def test_only_our_own_kernels_against_others_count(project):
     ]
 
 
+def test_compile_times_stand_beside_those_of_the_main_run(project):
+    for kind, workers, times in (("compile", 3, (1, 2, 6)), ("speed", 16, (3, 5, 9))):
+        rows = [row(name, "hopper/Any", 10) for name in ("cube-1024", "cube-2048", "gqa-8k:training")]
+        for each, seconds in zip(rows, times, strict=True):
+            each.of(race.OURS)["compile_seconds"], each.entry["workers"] = seconds, workers
+        Results("A card", rows).write(project / f"benchmarks/results/{kind}-card.json")
+    page = generate.pages(project)[project / "docs/performance.md"]
+    assert "| A card | Median s, 3 workers | Median s, 16 workers |" in page
+    assert "| Plain matmul, forward | 1.5 | 4.0 |" in page
+    assert "| All 3 calls | 2.0 | 5.0 |" in page
+
+
 def test_the_chart_carries_the_digest_of_its_figures(project):
     pytest.importorskip("matplotlib")
     generate.main(project)
