@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pallas_kernels.dispatch.notices import warn_once
 from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.calls import Attention, Call, Matmul
 from pallas_kernels.workloads.models import Model
@@ -33,15 +35,20 @@ def read_model(path: Path) -> Model:
         document = _read_workload(path)
         if "model" not in document:
             raise ValueError('it lists calls, but has no "model".')
+        if document.get("calls"):
+            warn_once(f'Only the model of {path} is read, and not its "calls".')
         return in_dtype(_model(document["model"], path), document.get("dtype"))
 
 
 def read_tokens(path: Path) -> int:
-    """The most tokens that a step of the file's model has."""
+    """The most tokens that a step of the file's model has, in prefill or else in decoding."""
     path = _config_path(path)
     with _blaming(path):
-        stated = _read_workload(path).get("tokens") or []
-        return max(reading.sizes(stated, "tokens", least=0), default=0) or USAGE_DEFAULTS["tokens"][0]
+        usage = USAGE_DEFAULTS | {name: x for name, x in _read_workload(path).items() if x is not None}
+        for name in ("tokens", "decode"):
+            if most := max(reading.sizes(usage[name], name, least=0), default=0):
+                return most
+        raise ValueError('its "tokens" and "decode" leave no step.')
 
 
 def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
@@ -55,6 +62,11 @@ def _read_workload(path: Path) -> Mapping[str, Any]:
     """A bare config counts as a workload with nothing but a model."""
     document = reading.read_object(path)
     if "model_type" in document or not document.keys() & {"calls", "model"}:
+        if misplaced := sorted(document.keys() & {"calls", *USAGE_DEFAULTS}):
+            warn_once(
+                f"{path} is a model's config, so its {', '.join(misplaced)} are ignored. They belong in a "
+                'workload file, beside "model".'
+            )
         return {"model": document}
     reading.check_names(document, ["about", "model", "calls", "dtype", *USAGE_DEFAULTS], "a workload")
     return document
@@ -62,7 +74,7 @@ def _read_workload(path: Path) -> Mapping[str, Any]:
 
 def _model(entry: Any, path: Path) -> Model:
     if isinstance(entry, str):
-        other = _config_path(path.parent / entry)
+        other = _config_path(path.parent / os.path.expanduser(entry))
         with _blaming(other):
             return Model.from_config(reading.read_object(other))
     if not isinstance(entry, dict):

@@ -129,6 +129,8 @@ class Model:
                 )
         family = str(config.get("model_type", "")).lower()
         is_encoder = bool(families.ENCODERS.fullmatch(family))
+        causal = not is_encoder and config.get("use_bidirectional_attention") is not True
+        is_vision = is_encoder or "vocabulary" not in found  # A language model may take images too.
         gated = family == "modernbert" or not (is_encoder or families.UNGATED.fullmatch(family))
         usual = "silu" if gated and not family.startswith("gemma") else "gelu"
         activation = str(next((config[key] for key in _ACTIVATION_KEYS if key in config), usual)).lower()
@@ -136,6 +138,8 @@ class Model:
         cap = config.get("attn_logit_softcapping")
         ratio = reading.positive(config.get("mlp_ratio", 4), "mlp_ratio")
         found = {"mlp": round(ratio * found["width"])} | found
+        if family == "qwen":  # The first Qwen counts the gate into its MLP's width.
+            found["mlp"] = max(found["mlp"] // 2, 1)
         keys = {"mlp": "mlp_ratio" if "mlp_ratio" in config else "intermediate_size"} | keys
         keys = {"expert_mlp": keys["mlp"], "kv_heads": keys["heads"]} | keys
         return cls(
@@ -145,11 +149,11 @@ class Model:
             **_expert_sizes(config, family, found),
             mlp=found["mlp"],
             layers=found.get("layers", 1),
-            vocabulary=found.get("vocabulary"),
-            windows=_windows(config, family, found.get("window")),
+            vocabulary=found.get("vocabulary") if causal or _has_logits(config) else None,
+            windows=_windows(config, family, found.get("window") if causal else None),
             soft_cap=reading.positive(cap, "attn_logit_softcapping") if cap else None,
             sinks=family == "gpt_oss",
-            causal=not is_encoder,
+            causal=causal,
             gated=gated or activation.startswith("gated"),
             activation=next((name for name in ("gelu", "relu") if name in activation), "silu"),
             tied_embedding=reading.flag(
@@ -159,7 +163,7 @@ class Model:
             dtype=reading.dtype_name(config[dtype_key], dtype_key, reading.WIDE_DTYPES)
             if dtype_key
             else "bfloat16",
-            sequence=_patches(config) or found.get("positions"),
+            sequence=(is_vision and _patches(config)) or found.get("positions"),
             keys={"shared_mlp": keys["expert_mlp"]} | keys,
         )
 
@@ -331,6 +335,11 @@ def _windows(config: Mapping[str, Any], family: str, window: int | None) -> tupl
             dict.fromkeys(window if "sliding" in str(kind) else None for kind in config["layer_types"])
         )
     return (window, None) if family.startswith(("gemma", "gpt_oss", "cohere2")) else (window,)
+
+
+def _has_logits(config: Mapping[str, Any]) -> bool:
+    """Of an encoder. One that makes embeddings or classifies reads its vocabulary only by lookups."""
+    return not config.get("architectures") or bool(families.WITH_LOGITS.search(str(config["architectures"])))
 
 
 def _patches(config: Mapping[str, Any]) -> int | None:

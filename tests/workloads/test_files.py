@@ -206,6 +206,45 @@ def test_a_nested_config_gets_the_defaults_that_it_leaves_out():
     assert (mistral.width, mistral.kv_heads, mistral.mlp, mistral.windows) == (4096, 8, 14336, (None,))
 
 
+@pytest.mark.parametrize(
+    "changes, want",
+    [
+        ({"model_type": "minicpmv", "image_size": 448, "patch_size": 14}, {"sequence": 8192}),
+        ({"model_type": "beit", "image_size": 224, "patch_size": 16}, {"sequence": 197}),
+        ({"model_type": "xlm-roberta", "architectures": ["XLMRobertaModel"]}, {"vocabulary": None}),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {"vocabulary": 1000}),
+        ({"model_type": "chatglm", "architectures": ["ChatGLMModel"]}, {"vocabulary": 1000}),
+        (
+            {"model_type": "gemma3_text", "use_bidirectional_attention": True},
+            {"causal": False, "gated": True},
+        ),
+        ({"model_type": "wav2vec2"}, {"causal": False, "gated": False}),
+        ({"model_type": "qwen"}, {"mlp": 704}),
+        ({"text_config": {"model_type": "qwen2", "sliding_window": 32768}}, {"windows": (None,)}),
+    ],
+)
+def test_what_a_config_only_implies(changes, want):
+    model = Model.from_config(CONFIG | changes)
+    assert {name: getattr(model, name) for name in want} == want
+
+
+def test_a_workload_without_prefill_has_the_tokens_of_its_decoding(tmp_path):
+    path = tmp_path / "workload.json"
+    path.write_text(json.dumps({"model": CONFIG, "tokens": 0, "decode": [1, 4]}))
+    assert files.read_tokens(path) == 4
+    path.write_text(json.dumps({"model": CONFIG, "tokens": 0, "decode": 0}))
+    with pytest.raises(ValueError, match="leave no step"):
+        files.read_tokens(path)
+
+
+def test_settings_that_are_not_read_give_a_warning(tmp_path, read, caplog):
+    read(CONFIG | {"tokens": [512], "training": True})
+    assert "its tokens, training are ignored" in caplog.text
+    (tmp_path / "config.json").write_text(json.dumps({"model": CONFIG, "calls": [{"op": "matmul"}]}))
+    files.read_model(tmp_path)
+    assert 'not its "calls"' in caplog.text
+
+
 def test_experts_need_their_count_per_token():
     assert Model.from_config(CONFIG | {"num_experts": 16, "top_k_experts": 8}).experts_per_token == 8
     with pytest.raises(ValueError, match="lacks 'num_experts_per_tok'"):
