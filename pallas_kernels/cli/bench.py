@@ -36,12 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--output",
-        type=Path,
+        type=common.path,
         default=Path("pallas-kernels-bench.json"),
         metavar="FILE",
         help="rows that it already has for other cases are kept (default: %(default)s)",
     )
-    parser.add_argument("--merge", nargs="+", type=Path, metavar="FILE", help="only join these into --output")
+    parser.add_argument(
+        "--merge", nargs="+", type=common.path, metavar="FILE", help="only join these into --output"
+    )
     parser.add_argument(
         "--sustained",
         type=common.seconds,

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return command
 
     add(_list).add_argument("--shipped", action="store_true", help="the package's own tables")
-    add(_export).add_argument("file", type=Path)
-    add(_merge).add_argument("files", nargs="+", type=Path)
+    add(_export).add_argument("file", type=common.path)
+    add(_merge).add_argument("files", nargs="+", type=common.path)
     add(_clear)
 
 
@@ -101,12 +101,22 @@ def _export(options: argparse.Namespace) -> str:
     if options.file.exists() and not options.file.is_file():
         raise ValueError(f"{options.file} is not a regular file.")
     if options.file.exists() and options.file.stat().st_size:
-        try:
-            decode(options.file.read_bytes())
-        except UnreadableError as error:
-            raise ValueError(f"{options.file} is not overwritten, as {error}.") from None
+        _check_nothing_is_lost(options.file, selected)
     store.write_atomically(options.file, encode(result.to_entry() for result in selected))
     return f"Wrote {_counted(len(selected))} to {options.file}."
+
+
+def _check_nothing_is_lost(file: Path, replacement: Iterable[Result]) -> None:
+    try:
+        held = [Result.from_entry(entry) for entry in decode(file.read_bytes())]
+    except UnreadableError as error:
+        raise ValueError(f"{file} is not overwritten, as {error}.") from None
+    new = {result.key: result for result in replacement}
+    if lost := sum(old.key not in new or _outranks(old, new[old.key]) for old in held):
+        raise ValueError(
+            f"{file} is not overwritten, as it holds {_counted(lost)} that would be lost. "
+            "Export to a new file; `cache merge` joins results."
+        )
 
 
 def _filters(options: argparse.Namespace) -> str:

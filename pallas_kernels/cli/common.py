@@ -43,16 +43,23 @@ def count(text: str) -> int:
     return int(text)
 
 
+def path(text: str) -> Path:
+    """A shell leaves the ~ of --flag=~/name as it is, and gives nothing for a variable that is not set."""
+    if not text:
+        raise argparse.ArgumentTypeError("is empty")
+    return Path(os.path.expanduser(text))
+
+
 def folder(text: str) -> Path:
-    """A shell leaves the ~ of --flag=~/name as it is."""
-    return Path(text).expanduser().absolute()
+    return path(text).absolute()
 
 
-def check_writable(path: Path) -> None:
-    """Before the work, so that it is not lost for a typing error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"{path} cannot be written as a file.")
+def check_writable(file: Path) -> None:
+    """Before the work, so that it is not lost for a typing error. Replacing a file needs its folder too."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    needed = [file.resolve().parent, *([file] if file.exists() else [])]
+    if file.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
+        raise ValueError(f"{file} cannot be written as a file.")
 
 
 def add_worker_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 
 from pallas_kernels.cli import common
 from pallas_kernels.preflight.api import target_chip
@@ -13,7 +12,9 @@ from pallas_kernels.workloads import files, reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, help="a Hugging Face config.json, or the folder that holds it")
+    parser.add_argument(
+        "config", type=common.path, help="a Hugging Face config.json, or the folder that holds it"
+    )
     parser.add_argument("--chip", help="such as H100, L4 or 'TPU v5e' (default: this machine's, else H100)")
     parser.add_argument("--tokens", metavar="N", help="in one step (default: the file's most, or 8192)")
     parser.add_argument("--dtype", help="in place of the config's")

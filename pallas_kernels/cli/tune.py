@@ -22,7 +22,9 @@ from pallas_kernels.workloads.calls import Call
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to tune (by default, a small built-in workload)")
-    what.add_argument("files", nargs="*", type=Path, help="workload files, or Hugging Face config.json files")
+    what.add_argument(
+        "files", nargs="*", type=common.path, help="workload files, or Hugging Face config.json files"
+    )
     what.add_argument(
         "--matmul",
         action="append",
@@ -55,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-dir", type=common.folder, metavar="FOLDER", help="in place of the user's cache"
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
+    parser.add_argument("--html", type=common.path, metavar="FILE", help="also write a report with charts")
     common.add_worker_arguments(parser)
 
 
@@ -92,6 +94,8 @@ def run(options: argparse.Namespace) -> int:
             outcomes.append(outcome)
             progress.advance(task)
             output.print(f"[{len(outcomes)}/{total}] {_progress_line(outcome)}", soft_wrap=True)
+            if results.has_unsaved:
+                raise ValueError(f"Cannot save results in {results.folder} any more. A new run resumes here.")
     outcomes.sort(key=lambda outcome: outcome.least_microseconds, reverse=True)
     report = TuningReport(tuple(outcomes), time.monotonic() - started)
     if outcomes:
@@ -106,7 +110,7 @@ def _writable_store(folder: Path | None) -> store.Store:
     """Before the work, as the results would end with this process."""
     results = store.at(folder) if folder else store.user()
     try:
-        results.write([])
+        results.check_writable()
     except OSError as error:
         reason = error.strerror or error
         raise ValueError(

@@ -139,16 +139,17 @@ def _matches(question: Question, own: Sequence[Result], reach: str) -> Iterator[
 
 
 def _neighbours(problem: Problem, known: Sequence[_Match], reach: str) -> Iterator[_Match]:
-    """Those in the problem's bucket first, and then the nearest."""
+    """Those in the problem's bucket first, then the user's current ones, and then the nearest."""
     signature, bucket, found = problem.signature(), problem.bucketed().signature(), []
     for match in known:
         if factors := _factors(signature, match.result.signature, problem.token_counts):
             in_bucket = match.result.bucket == bucket
             is_near = in_bucket or max(factors) <= NEARBY_FACTOR
             if is_near if reach == "nearby" else in_bucket and match.is_own:
-                found.append(((not in_bucket, math.prod(factors)), match))
+                is_current = match.is_own and match.result.jax == JAX_RELEASE
+                found.append(((not in_bucket, not is_current, math.prod(factors)), match))
     for _, match in sorted(found, key=operator.itemgetter(0)):
-        theirs = {name: size for name, size in match.result.signature.items() if size != signature[name]}
+        theirs = _differences(signature, match.result.signature)
         yield match._replace(source=f"a nearby shape ({describe(theirs)}) in {match.source}", is_exact=False)
 
 
@@ -164,15 +165,19 @@ def _relevant(question: Question, results: Sequence[Result]) -> list[Result]:
     ]
 
 
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Their values, where ours differ. A signature may leave out a zero."""
+    return {name: theirs.get(name, 0) for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)}
+
+
 def _factors(ours: Mapping[str, Any], theirs: Mapping[str, Any], token_counts: Sequence[str]) -> list[float]:
     """How far apart two signatures' token counts are. Empty if anything else differs."""
-    if ours.keys() != theirs.keys():
-        return []
-    pairs = {name: (ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]}
+    pairs = {name: (ours.get(name, 0), size) for name, size in _differences(ours, theirs).items()}
     for name, pair in pairs.items():
-        if name not in token_counts or not all(type(count) is int and count > 0 for count in pair):
+        if name not in token_counts or not all(type(count) is int for count in pair):
             return []
-    return [max(pair) / min(pair) for pair in pairs.values()]
+    # An offset may be zero or negative. Across zero, only a shared bucket makes two of them near.
+    return [max(a / b, b / a) if a * b > 0 else math.inf for a, b in pairs.values()]
 
 
 def _apply(question: Question, match: _Match) -> Tuned | None:

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -46,6 +47,15 @@ class Store:
             saved = [result for _, results in self._files.values() for result in results]
             return [*saved, *self._unsaved][::-1]
 
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def check_writable(self) -> None:
+        """The lock alone shows nothing: its file may be left from when the folder could be written."""
+        with self._writing():
+            tempfile.TemporaryFile(dir=self.folder).close()
+
     def save(self, results: Sequence[Result]) -> None:
         """Where the folder cannot be written, the results still serve this process."""
         try:
@@ -75,17 +85,18 @@ class Store:
         if not self._stamps():
             return removed
         with self._writing():
-            for name in (name for _, name in self._stamps() if _is_writable(Path(name))):
+            for path in filter(_is_writable, (Path(name) for _, name in self._stamps())):
                 try:
-                    entries = decode(Path(name).read_bytes())
+                    entries, status = decode(path.read_bytes()), path.stat()
                 except (UnreadableError, OSError):
                     continue
                 kept = [entry for entry in entries if not (result := _parsed(entry)) or not matches(result)]
                 removed += len(entries) - len(kept)
                 if not kept and entries:
-                    Path(name).unlink()
+                    path.unlink()
                 elif len(kept) < len(entries):
-                    write_atomically(Path(name), encode(kept))
+                    write_atomically(path, encode(kept))
+                    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # Newer files still decide.
         return removed
 
     def _stamps(self) -> list[tuple[tuple[int, ...], str]]:
@@ -104,9 +115,12 @@ class Store:
 
     def _file_for(self, device_kind: str) -> tuple[Path, list[Any]]:
         """The first of the device's files that can be rewritten without loss, with its entries."""
+        superseded = self._superseded_files()
         for path in _file_names(self.folder, device_kind):
             if not path.exists():
                 return path, []
+            if path in superseded:
+                continue
             try:
                 if _is_writable(path):
                     return path, decode(path.read_bytes())
@@ -114,6 +128,19 @@ class Store:
             except (UnreadableError, OSError):
                 continue
         raise AssertionError("The file names never run out.")
+
+    def _superseded_files(self) -> set[Path]:
+        """Those with a result that a newer file replaces. Rewriting one would bring that result back."""
+        found: set[Path] = set()
+        newer: set[Any] = set()
+        with self._lock:
+            self.results()
+            for name, (_, results) in reversed(self._files.items()):
+                keys = {result.key for result in results}
+                if keys & newer:
+                    found.add(Path(name))
+                newer |= keys
+        return found
 
 
 def _is_writable(path: Path) -> bool:
@@ -187,7 +214,7 @@ def at(folder: Path) -> Store:
 
 def user() -> Store:
     folder = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("pallas-kernels")
-    return at(Path(folder).expanduser().absolute())
+    return at(Path(os.path.expanduser(folder)).absolute())
 
 
 @functools.cache

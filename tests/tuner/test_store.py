@@ -1,5 +1,6 @@
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
@@ -13,7 +14,7 @@ import pallas_kernels as pk
 from pallas_kernels.cli import main
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.hardware.chip import CPU
-from pallas_kernels.tuner import lookup, program, results, store
+from pallas_kernels.tuner import lookup, program, results, store, sweep
 from pallas_kernels.tuner.mode import Mode
 from pallas_kernels.tuner.results import Choice, Result
 from tests.support.tunable import OURS, Blocks, problem
@@ -119,6 +120,82 @@ def test_a_sweep_that_could_not_save_is_refused_before_it_starts(tmp_path, capsy
     (tmp_path / "file").touch()
     assert main(["tune", "--cache-dir", str(tmp_path / "file")]) == 2
     assert "Cannot save results in" in capsys.readouterr().err
+
+
+def test_a_sweep_is_refused_where_only_the_lock_can_be_written(monkeypatch, capsys):
+    def refuse(**_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(store.tempfile, "TemporaryFile", refuse)
+    assert main(["tune"]) == 2
+    assert "(Permission denied)" in capsys.readouterr().err
+
+
+def test_a_sweep_stops_when_it_can_no_longer_save(monkeypatch, capsys):
+    def fill_up(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(store, "write_atomically", fill_up)
+    monkeypatch.setattr(sweep, "questions_of", lambda *_: [lookup.Question(problem(48), CPU, [OURS])])
+    assert main(["tune", "--workers", "0"]) == 2
+    out, err = capsys.readouterr()
+    assert "any more" in err and "Results are kept" not in out
+
+
+@pytest.mark.parametrize("held", [result(96), result(48, search="exhaustive")])
+def test_an_export_overwrites_no_result_that_it_lacks(tmp_path, capsys, held):
+    store.user().save([result(48)])
+    target = tmp_path / "export.json"
+    target.write_text(file_of(held))
+    assert main(["cache", "export", str(target)]) == 2
+    assert "holds 1 result that would be lost" in capsys.readouterr().err
+    assert store.read(target) == [held]
+    target.write_text(file_of(result(48, 16)))
+    assert main(["cache", "export", str(target)]) == 0
+    assert store.read(target) == [result(48)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda: store.user().save([result(900)]), lambda: store.user().remove(lambda x: x == result(700))],
+    ids=["saving", "clearing"],
+)
+def test_a_superseded_result_does_not_come_back(cache, change):
+    store.user().save([result(48, 16), result(700)])
+    (cache / "team.json").write_text(file_of(result(48, 32)))
+    for seconds, name in enumerate(["cpu.json", "team.json"]):
+        os.utime(cache / name, (seconds, seconds))
+    change()
+    assert chosen(48)[0] == 32
+    (cache / "team.json").unlink()
+    assert chosen(48)[0] == 16
+
+
+def test_the_users_nearby_result_comes_before_a_nearer_shipped_one(monkeypatch):
+    monkeypatch.setattr(store, "shipped", lambda: [result(64, 16)])
+    store.user().save([result(50, 32)])
+    assert chosen(63) == (32, "a nearby shape (rows=50) in your tuning results")
+
+
+@pytest.mark.parametrize("queries, keys, other_queries", [(300, 200, 310), (300, 310, 320), (300, 300, 310)])
+def test_a_result_serves_its_whole_bucket_whatever_the_sign_of_the_offset(queries, keys, other_queries):
+    def question(queries):
+        query, key = (jax.ShapeDtypeStruct((1, size, 2, 16), "float32") for size in (queries, keys))
+        attend = functools.partial(pk.flash_attention, is_causal=True, query_offset=keys - queries)
+        return program.questions(attend, query, key, key)[0]
+
+    tuned = question(queries)
+    kernel, sizes = tuned.kernels[0], tuned.problem.signature()
+    best = Choice(kernel=lookup.kernel_name(kernel), version=kernel.version, config={}, microseconds=8)
+    found = result(1, device_kind=tuned.chip.kind, operation="attention", signature=sizes, choices=(best,))
+    found = dataclasses.replace(found, bucket=tuned.problem.bucketed().signature())
+    assert lookup.stored(question(other_queries), [found], reach="bucket")
+
+
+def test_an_empty_path_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["cache", "clear", "--cache-dir="])
+    assert "--cache-dir: is empty" in capsys.readouterr().err
 
 
 def test_a_cache_folder_may_start_with_a_tilde(tmp_path, monkeypatch, capsys):
