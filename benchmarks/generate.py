@@ -18,12 +18,14 @@ from pallas_kernels.bench.cases import GROUPS
 from pallas_kernels.bench.peers import PEERS
 from pallas_kernels.bench.race import OURS
 from pallas_kernels.bench.results import Results, Row
+from pallas_kernels.tuner.outcome import three_digits
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("docs/performance.md", "README.md")
 CHART = "docs/speed.svg"
 NOTHING = "Nothing has been measured yet."
 BAR_STYLES = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and backward", "#d9730d", 0.2)}
+HEADLINE_PEERS = {"dense": "cuDNN", "plain": "cuBLAS", "models": "the best library in stock JAX"}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -41,6 +43,7 @@ def pages(root: Path) -> dict[Path, str]:
         for kind in ("tuner", "steps")
     )
     blocks = {
+        "headline": [_headline(results) for results in cards[:1]],
         "summary": [_summary(results) for results in cards],
         "cases": [_cases(results) for results in cards],
         "compile": [_compile_times(calm, cards) for calm in load(root, "compile")],
@@ -78,6 +81,20 @@ def _sections(results: Results) -> list[tuple[str, list[Row]]]:
 def _counts(row: Row) -> bool:
     """Whether it compares a Pallas kernel of ours with someone else's."""
     return bool(row.ratio) and row.is_ours and row.baseline != "ours-plain"
+
+
+def _headline(results: Results) -> str:
+    def mean(group: str, pass_name: str) -> str:
+        rows = dict(_sections(results)).get(GROUPS[group], [])
+        ratios = [row.ratio for row in rows if row["pass"] == pass_name and row.ratio and _counts(row)]
+        return f"{statistics.geometric_mean(ratios):.2f}" if ratios else "-"
+
+    lines = [
+        [GROUPS[group], peer, mean(group, "forward"), mean(group, "training")]
+        for group, peer in HEADLINE_PEERS.items()
+    ]
+    title = f"[Geometric means](docs/performance.md) on {results.device_kind}"
+    return _table([title, "Against", "Forward", "Forward and backward"], lines)
 
 
 def _summary(results: Results) -> str:
@@ -149,7 +166,7 @@ def _rate(row: Row) -> str:
     if copying := row.entry.get("copy_bytes_per_second"):
         moved = row["bytes"] / microseconds * 1e6
         return f"{moved / 1e12:.2f} TB/s, {moved / copying:.0%} of a copy"
-    return f"{row['flops'] / microseconds / 1e6:.3g} TFLOP/s"
+    return f"{three_digits(row['flops'] / microseconds / 1e6)} TFLOP/s"
 
 
 def _compile_times(calm: Results, cards: Sequence[Results]) -> str:

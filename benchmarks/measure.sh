@@ -4,7 +4,7 @@
 # With no part, all of them.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
+python=${PALLAS_KERNELS_PYTHON:-python3}
 card=${1:?name the card for the files, such as h200}
 parts=("${@:2}")
 ((${#parts[@]})) || parts=(default named sustained compile steps tuner)

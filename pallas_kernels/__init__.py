@@ -14,6 +14,7 @@ from pallas_kernels.tuner.mode import tuning_mode
 from pallas_kernels.tuner.outcome import TuningReport
 from pallas_kernels.tuner.program import tune
 
+__version__ = "0.1.0"
 __all__ = [
     "Finding",
     "Quantized",

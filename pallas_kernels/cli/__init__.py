@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from pallas_kernels import __version__
 from pallas_kernels.cli import bench, cache, preflight, tune
 
 USAGE_ERROR, INTERRUPTED = 2, 130
@@ -14,6 +15,7 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(
         prog="pallas-kernels", description="Self-tuning matmul and attention kernels for JAX."
     )
+    whole.add_argument("--version", action="version", version=__version__)
     commands = whole.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (tune, bench, preflight, cache):
         name = module.__name__.rpartition(".")[2]

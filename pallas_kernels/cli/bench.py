@@ -18,6 +18,7 @@ from pallas_kernels.bench.results import Results, Row, circumstances
 from pallas_kernels.cli import common
 from pallas_kernels.hardware.chip import describe
 from pallas_kernels.tuner import pool, results
+from pallas_kernels.tuner.outcome import three_digits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +149,11 @@ def _summarize(output: rich.console.Console, rows: Sequence[Row]) -> None:
     for row in rows:
         ours, cells = row.of(race.OURS), ["failed"]
         if ours_time := row.time(race.OURS):
-            cells = [f"{ours_time:,.1f}", f"{ours['spread']:.1%}", f"{row['flops'] / ours_time / 1e6:.3g}"]
+            cells = [
+                f"{ours_time:,.1f}",
+                f"{ours['spread']:.1%}",
+                three_digits(row["flops"] / ours_time / 1e6),
+            ]
             cells += [f"{ours['error']:.0e}", f"{ours.get('temporary_bytes', 0) / 1e6:,.0f}"]
         if row.ratio:
             cells += [str(row.baseline), f"{row.time(row.baseline):,.1f}", f"{row.ratio:.3f}"]
@@ -159,7 +164,8 @@ def _summarize(output: rich.console.Console, rows: Sequence[Row]) -> None:
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios)
             output.print(f"{group} {pass_name}: geometric mean {mean:.3f}, worst {min(ratios):.3f}")
-    output.print("Ratio is the peer's time over ours. Where xla or cudnn ran, no Pallas kernel did.")
+    output.print("Ratio is the peer's time over ours. As a peer, xla is stock JAX.")
+    output.print("Where our call ran xla or cudnn, no Pallas kernel did.")
 
 
 def _list(output: rich.console.Console, patterns: Sequence[str]) -> int:

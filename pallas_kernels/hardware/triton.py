@@ -84,7 +84,9 @@ def obstacle(problem: Problem, chip: Chip, dtype: jnp.dtype, precision: str) -> 
 def missing_lowering() -> str | None:
     """A kernel's last reason to refuse, as an older JAX helps only if there is no other."""
     if plt is None:
-        return f"JAX {jax.__version__} has no Triton lowering; pallas-kernels[triton] installs one that has"
+        return (
+            f"JAX {jax.__version__} has no Triton lowering; this package's triton extra installs one that has"
+        )
     return None
 
 

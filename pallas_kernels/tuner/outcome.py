@@ -175,6 +175,11 @@ class TuningReport:
         parts = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
         kinds = ", ".join(dict.fromkeys(outcome.chip.kind for outcome in self.outcomes))
         legend = "Ratio is the untuned library's time over the winner's."
+        if any(
+            each.operation == "attention" and each.library and each.library.implementation == "xla"
+            for each in self.outcomes
+        ):
+            legend += " Where cuDNN cannot run, attention's library is this package's own plain JAX, xla."
         return f"{parts} on {kinds} in {self.seconds:.1f} s. {legend}"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 def measure(*arguments, python="echo"):
     command = [ROOT / "benchmarks/measure.sh", *arguments]
-    return subprocess.run(command, env=os.environ | {"PYTHON": python}, capture_output=True, text=True)
+    environment = os.environ | {"PALLAS_KERNELS_PYTHON": python}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 def test_it_measures_every_row_that_the_docs_show():

@@ -14,7 +14,7 @@ from tests.triton.models import problems
 
 pytestmark = pytest.mark.quick
 
-ADVICE = "has no Triton lowering; pallas-kernels[triton] installs one that has"
+ADVICE = "has no Triton lowering; this package's triton extra installs one that has"
 
 
 @pytest.fixture(autouse=True)

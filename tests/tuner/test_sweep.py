@@ -6,6 +6,7 @@ import types
 import jax
 import pytest
 
+import pallas_kernels as pk
 from pallas_kernels.cli import main
 from pallas_kernels.tuner import heats, search, store, sweep
 from pallas_kernels.tuner.pool import Pool
@@ -151,6 +152,12 @@ def test_workers_take_turns_and_a_failing_job_costs_no_other(tmp_path):
     assert (len(steps), steps[::2]) == (20, steps[1::2])
 
 
+def test_the_command_knows_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.strip() == pk.__version__
+
+
 def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(search.BREADTHS, "quick", 1)
     command = [
@@ -165,6 +172,7 @@ def test_the_command_tunes_attention_and_ends_with_a_table(tmp_path, capsys, mon
     assert main([*command, "--html", str(tmp_path / "report.html")]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("[1/1]", "Config", "TFLOP/s", "Library µs", "Ratio", "1 tuned"))
+    assert ("package's own plain JAX" in " ".join(printed.split())) == ("on cpu" in printed)
     assert "Roofline" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert main(command) == 0
     assert "1 already stored" in capsys.readouterr().out
