@@ -16,6 +16,7 @@ from jax import lax
 from pallas_kernels.attention import tracing
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
+from pallas_kernels.dispatch.precision import canonical_precision, name_of
 from pallas_kernels.dispatch.sharding import gathered
 
 type Shaped = jax.Array | jax.ShapeDtypeStruct
@@ -214,19 +215,12 @@ def flag(name: str, value: Any) -> bool:
 
 
 def _precision(precision: Any) -> str:
-    """What `lax.dot_general` makes of `precision` and `jax.default_matmul_precision`, as a name."""
-    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(matrix)
-    canonical = next(step.params["precision"] for step in traced.eqns if "precision" in step.params)
-    if canonical is None or canonical == lax.DotAlgorithmPreset.DEFAULT:
-        return "default"
-    if isinstance(canonical, lax.DotAlgorithmPreset):
-        return canonical.name
+    canonical = canonical_precision(precision)
     if isinstance(canonical, lax.DotAlgorithm):
         raise TypeError(
             f"precision cannot be a custom algorithm, but got {precision}. Use a DotAlgorithmPreset."
         )
-    return max(canonical, key=lambda level: level.value).name.lower()
+    return name_of(canonical)
 
 
 def _number(name: str, value: Any) -> float:

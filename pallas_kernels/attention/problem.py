@@ -34,7 +34,7 @@ import numpy as np
 
 from pallas_kernels.attention.mods import Mod
 from pallas_kernels.dispatch.checks import CheckedProblem, Checks
-from pallas_kernels.dispatch.interface import Specs
+from pallas_kernels.dispatch.interface import Specs, bucket
 
 MAIN_OPERANDS = ("query", "key", "value")
 STATISTICS = ("log_sum", "row_max")
@@ -63,9 +63,6 @@ class AttentionProblem(CheckedProblem):
     reproducible: bool = False
     keeps_statistics: bool = False
     side_gradients: tuple[str, ...] = ()
-
-    def has(self, operand: str) -> bool:
-        return operand in self.inputs
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -220,20 +217,14 @@ class AttentionProblem(CheckedProblem):
         for name, spec in self.operands:
             is_main = name.removeprefix("d_") in (*MAIN_OPERANDS, "out")
             counts_tokens = (0, 1) if is_main else (0, 2, 3)
-            shape = [_bucket(size) if axis in counts_tokens else size for axis, size in enumerate(spec.shape)]
+            shape = [bucket(size) if axis in counts_tokens else size for axis, size in enumerate(spec.shape)]
             operands[name] = jax.ShapeDtypeStruct(shape, spec.dtype)
-        offset = _bucket(self.offset) if self.offset >= 0 else -_bucket(-self.offset)
+        offset = bucket(self.offset) if self.offset >= 0 else -bucket(-self.offset)
         if self.offset and self.offset == self.keys - self.queries:
-            offset = _bucket(self.keys) - _bucket(self.queries)
+            offset = bucket(self.keys) - bucket(self.queries)
         return dataclasses.replace(self.with_operands(operands), offset=offset)
 
     def checks(self) -> Checks:
         from pallas_kernels.attention import samples, spot_check  # They import this module.
 
         return Checks(samples.sample, spot_check.error)
-
-
-def _bucket(count: int) -> int:
-    """The next of 0, 1, 2, 4, ..., 128, 192, 256, 384, 512, 768, ..."""
-    power = 1 << (count - 1).bit_length() if count else 0
-    return power * 3 // 4 if 128 < count <= power * 3 // 4 else power

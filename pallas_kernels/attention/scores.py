@@ -74,6 +74,14 @@ def exponential(problem: AttentionProblem, values: jax.Array, top: jax.Array) ->
     return jnp.exp2(values * factor - top * factor)
 
 
+def raise_top(
+    problem: AttentionProblem, old_top: jax.Array, values: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """An online softmax's step: the rows' new top, the block's weights, and the factor for earlier sums."""
+    top = jnp.maximum(old_top, values.max(-1, keepdims=True))
+    return top, exponential(problem, values, finite(top)), exponential(problem, old_top, finite(top))
+
+
 def normalise(
     problem: AttentionProblem, block: Block, top: jax.Array, total: jax.Array
 ) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.dispatch.interface import Arrays, Problem
+from pallas_kernels.dispatch.interface import Arrays, Problem, bytes_of
 from pallas_kernels.hardware.chip import MIB
 
 type Run = Callable[[Problem, Arrays], Arrays]
@@ -24,8 +24,8 @@ class _Fold:
     label: str
     problem: Problem
     """The large one."""
-    duplicated_bytes: int
-    transposed_bytes: int
+    duplicated_bytes: float
+    transposed_bytes: float
 
 
 def run_mapped(run: Run, problem: Problem, inputs: Arrays, shape: tuple[int, ...]) -> Arrays:
@@ -61,7 +61,7 @@ def run_mapped(run: Run, problem: Problem, inputs: Arrays, shape: tuple[int, ...
 
 
 def _cheapest_fold(problem: Problem, mapped: set[str], count: int) -> _Fold | None:
-    affordable = max(_AFFORDABLE_COPY, sum(count * _bytes(problem.inputs[name]) for name in mapped))
+    affordable = max(_AFFORDABLE_COPY, sum(count * bytes_of(problem.inputs[name]) for name in mapped))
     labels = dict.fromkeys(label for name in problem.inputs for label in problem.axes(name) if label)
     folds = [_fold_along(problem, label, mapped, count) for label in labels]
     return min(
@@ -81,16 +81,16 @@ def _fold_along(problem: Problem, label: str, mapped: set[str], count: int) -> _
 
     # A shared input whose gradient is wanted is copied after all, since each part needs a sum of its own.
     may_share = {name for name in sizes.keys() - mapped if f"d_{name}" not in problem.outputs}
-    operands, duplicated, transposed = dict(problem.inputs), 0, 0
+    operands, duplicated, transposed = dict(problem.inputs), 0.0, 0.0
     for name, size in sizes.items():
         if size == 1 and name in may_share and (full > 1 or problem.broadcasts(name)):
             continue
         spec, axis = problem.inputs[name], problem.axes(name).index(label)
         operands[name] = _resized(spec, axis, count * (full if size == 1 else size))
         if name not in mapped or size == 1 < full:
-            duplicated += _bytes(operands[name])
+            duplicated += bytes_of(operands[name])
         elif math.prod(spec.shape[:axis]) > 1:
-            transposed += _bytes(operands[name])
+            transposed += bytes_of(operands[name])
 
     folded = problem.with_operands(operands)
     if not folded.is_consistent:
@@ -99,7 +99,7 @@ def _fold_along(problem: Problem, label: str, mapped: set[str], count: int) -> _
         axis = problem.axes(name).index(label)
         if folded.outputs[name].shape != _resized(spec, axis, count * spec.shape[axis]).shape:
             return None
-        transposed += count * _bytes(spec) if math.prod(spec.shape[:axis]) > 1 else 0
+        transposed += count * bytes_of(spec) if math.prod(spec.shape[:axis]) > 1 else 0
     # A label may hold at one size only, as when blocks of scales stop lining up with the parts.
     if any(folded.axes(name) != problem.axes(name) for name in operands):
         return None
@@ -128,7 +128,3 @@ def _sizes_along(problem: Problem, specs: Mapping[str, Any], label: str) -> dict
 
 def _resized(spec: jax.ShapeDtypeStruct, axis: int, size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*spec.shape[:axis], size, *spec.shape[axis + 1 :]), spec.dtype)
-
-
-def _bytes(spec: jax.ShapeDtypeStruct) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize

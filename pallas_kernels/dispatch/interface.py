@@ -7,7 +7,6 @@ the conformance tests know nothing else about either.
 import abc
 import dataclasses
 import enum
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -25,9 +24,16 @@ def describe_operands(arrays: Mapping[str, Any]) -> Operands:
     return tuple((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(arrays.items()))
 
 
-def _bytes_each(dtype: Any) -> float:
-    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    return dtype.itemsize if is_key else jax.dtypes.itemsize_bits(dtype) / 8
+def bytes_of(array: Any) -> float:
+    """Values of 4 bits count as packed."""
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return array.size * (array.dtype.itemsize if is_key else jax.dtypes.itemsize_bits(array.dtype) / 8)
+
+
+def bucket(count: int) -> int:
+    """Rounds a token count up to the next of 0, 1, 2, 4, ..., 128, 192, 256, 384, 512, 768, ..."""
+    power = 1 << (count - 1).bit_length() if count else 0
+    return power * 3 // 4 if 128 < count <= power * 3 // 4 else power
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +56,9 @@ class Problem(abc.ABC):
     @property
     def inputs(self) -> Specs:
         return dict(self.operands)
+
+    def has(self, operand: str) -> bool:
+        return operand in self.inputs
 
     def with_operands(self, arrays: Mapping[str, Any]) -> Self:
         """The same options on operands of other shapes."""
@@ -96,8 +105,7 @@ class Problem(abc.ABC):
     @property
     def bytes_moved(self) -> float:
         """Each input read once and each output written once."""
-        specs = [*self.inputs.values(), *self.outputs.values()]
-        return sum(math.prod(x.shape) * _bytes_each(x.dtype) for x in specs)
+        return sum(map(bytes_of, [*self.inputs.values(), *self.outputs.values()]))
 
     @abc.abstractmethod
     def signature(self) -> dict[str, int | str | bool]:

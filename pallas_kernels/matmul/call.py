@@ -11,12 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.interface import Arrays, describe_operands
+from pallas_kernels.dispatch.precision import canonical_precision
 from pallas_kernels.dispatch.reverse_only import reverse_only
 from pallas_kernels.dispatch.sharding import align, mesh_of, to_meet, vary_together
 from pallas_kernels.matmul import epilogue, xla
 from pallas_kernels.matmul.activation import trace_activation
 from pallas_kernels.matmul.gradients import Request, multiply
-from pallas_kernels.matmul.problem import Labels, MatmulProblem, canonical_precision
+from pallas_kernels.matmul.problem import Labels, MatmulProblem
 from pallas_kernels.matmul.quantized import Quantized
 
 type Operand = jax.Array | Quantized

@@ -22,10 +22,10 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.dispatch.checks import CheckedProblem, Checks
-from pallas_kernels.dispatch.interface import Arrays, Specs
+from pallas_kernels.dispatch.interface import Arrays, Specs, bucket
+from pallas_kernels.dispatch.precision import name_of
 from pallas_kernels.matmul.activation import Activation
 from pallas_kernels.matmul.quantized import count_blocks
 
@@ -53,9 +53,6 @@ class MatmulProblem(CheckedProblem):
     lhs_block: tuple[int, ...] | None = None
     """How many elements share a scale, along each axis of a quantized factor."""
     rhs_block: tuple[int, ...] | None = None
-
-    def has(self, operand: str) -> bool:
-        return operand in self.inputs
 
     def labels(self, name: str) -> Labels:
         """The axes of an input or output."""
@@ -191,10 +188,7 @@ class MatmulProblem(CheckedProblem):
 
     @property
     def precision_name(self) -> str:
-        """ "default", "high", "highest", or the name of a dot algorithm."""
-        if isinstance(self.precision, tuple):
-            return max(self.precision, key=lambda level: level.value).name.lower()
-        return "default" if self.precision is None else str(self.precision)
+        return name_of(self.precision)
 
     @property
     def outputs(self) -> Specs:
@@ -306,7 +300,7 @@ class MatmulProblem(CheckedProblem):
         from pallas_kernels.matmul.flat import flat_problem
 
         (tokens,), flat = self.token_counts, flat_problem(self)
-        return flat._resized(tokens, _bucket(flat.sizes[tokens]))
+        return flat._resized(tokens, max(8, bucket(flat.sizes[tokens])))
 
     def _resized(self, label: str, size: int) -> Self:
         operands, blocks = {}, {}
@@ -329,18 +323,3 @@ class MatmulProblem(CheckedProblem):
         from pallas_kernels.matmul import reference  # It imports this module.
 
         return Checks(reference.sample, reference.error)
-
-
-def canonical_precision(precision: lax.PrecisionLike) -> Any:
-    """What `lax.dot` makes of `precision` and `jax.default_matmul_precision`; None for the default."""
-    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
-    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(matrix)
-    canonical = next(step.params["precision"] for step in traced.eqns if "precision" in step.params)
-    defaults = ((lax.Precision.DEFAULT, lax.Precision.DEFAULT), lax.DotAlgorithmPreset.DEFAULT)
-    return None if canonical in defaults else canonical
-
-
-def _bucket(tokens: int) -> int:
-    """The next of 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, ..."""
-    power = max(8, 1 << (tokens - 1).bit_length())
-    return power * 3 // 4 if 128 < tokens <= power * 3 // 4 else power

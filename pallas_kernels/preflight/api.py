@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.dispatch.precision import canonical_precision
 from pallas_kernels.dispatch.recording import as_program
 from pallas_kernels.hardware.chip import H100, Chip, describe, named
-from pallas_kernels.matmul.problem import canonical_precision
 from pallas_kernels.preflight import rules
 from pallas_kernels.preflight.costs import Product
 from pallas_kernels.preflight.program import Walk, precision_name

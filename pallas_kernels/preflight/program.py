@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from pallas_kernels.attention.problem import AttentionProblem
+from pallas_kernels.dispatch.precision import name_of
 from pallas_kernels.dispatch.primitive import kernel_p
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.matmul import ragged
@@ -255,9 +256,9 @@ def _plain_product(step: core.JaxprEqn, numbers: Any) -> Product:
 
 def precision_name(precision: Any) -> str:
     """One of "16 bits", "default", "high" and "highest". A dot algorithm gets the one of like cost."""
-    if isinstance(precision, tuple):
-        return max(precision, key=lambda level: level.value).name.lower()
-    name = str(precision)
+    name = name_of(precision)
+    if name in ("high", "highest"):
+        return name
     if name.endswith(("X6", "X9")) or name.startswith(("F32_F32", "F64")):
         return "highest"
     if name.endswith("X3"):

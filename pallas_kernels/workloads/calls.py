@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
+from pallas_kernels.dispatch.interface import bytes_of
 
 type Inputs = dict[str, Any]
 type Forward = Callable[[Inputs], jax.Array]
@@ -84,7 +85,7 @@ class Call(abc.ABC):
         """Each input read once and each result written once."""
         inputs = self.abstract_inputs()
         results = jax.eval_shape(self.program(lambda _: jnp.zeros(self.out_shape, self.dtype)), inputs)
-        return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) / 8 for x in jax.tree.leaves((inputs, results)))
+        return sum(map(bytes_of, jax.tree.leaves((inputs, results))))
 
     def to_entry(self) -> dict[str, Any]:
         """As a workload file holds it. Options at their defaults are left out."""

@@ -20,7 +20,7 @@ import pytest
 from pallas_kernels.attention.hopper import upkeep
 from pallas_kernels.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 from pallas_kernels.hardware.chip import H100
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS as WARPS
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_WARPS as WARPS
 
 ROWS, COLUMNS = 64, 128
 

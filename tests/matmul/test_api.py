@@ -11,7 +11,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
-from tests.support import products
+from tests.support import offline, products
 from tests.support.products import assert_accurate, normal
 
 both_routes = pytest.mark.parametrize("implementation", [None, "xla"])
@@ -339,3 +339,12 @@ def test_nearby_token_counts_share_a_bucket():
         assert problem.bucketed().bucketed() == problem.bucketed()
         if problem.activation is None:
             assert pickle.loads(pickle.dumps(problem)) == problem
+
+
+def test_a_custom_dot_algorithm_goes_to_xla():
+    algorithm = lax.DotAlgorithm(jnp.float32, jnp.float32, jnp.float32)
+    a = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    product = functools.partial(pk.matmul, precision=algorithm)
+    with offline.pretending("H200"):
+        assert pk.explain(product, a, a)[0].implementation == "xla"
+    assert "accumulation_type = f32" in offline.lower_for(product, a, a).as_text()

@@ -27,8 +27,9 @@ from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, mma, sync, tiles
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref
 from pallas_kernels.hardware.hopper.boxes import align_rows
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.launch import launch, scratch_bytes, specialise
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
 

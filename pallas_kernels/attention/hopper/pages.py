@@ -11,8 +11,8 @@ from pallas_kernels.attention.cache import CACHED, CachedAttention
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import lanes, tiles
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 from pallas_kernels.hardware.hopper.boxes import align_rows
-from pallas_kernels.hardware.hopper.launch import Index, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
 

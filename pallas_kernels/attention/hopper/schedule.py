@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.plan import Plan, Visits
 from pallas_kernels.hardware.hopper import interpreter, signals
-from pallas_kernels.hardware.hopper.launch import Ref
+from pallas_kernels.hardware.hopper.basics import Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
 TILES_DRAWN = 0

@@ -10,8 +10,8 @@ from pallas_kernels.attention.cache import CACHED
 from pallas_kernels.attention.hopper import pages
 from pallas_kernels.attention.hopper.schedule import select
 from pallas_kernels.dispatch.interface import Arrays
+from pallas_kernels.hardware.hopper.basics import Ref
 from pallas_kernels.hardware.hopper.boxes import align_rows
-from pallas_kernels.hardware.hopper.launch import Ref
 from pallas_kernels.hardware.hopper.tiles import Tile
 
 _LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}

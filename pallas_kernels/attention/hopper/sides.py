@@ -19,8 +19,8 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import layouts, tiles
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref
 from pallas_kernels.hardware.hopper.boxes import align_rows, pad_to
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 from pallas_kernels.hardware.hopper.tiles import Tile
 

@@ -38,7 +38,8 @@ from pallas_kernels.attention.plan import most_partial_blocks
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import layouts, mma, tiles
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, specialise
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref
+from pallas_kernels.hardware.hopper.launch import specialise
 from pallas_kernels.hardware.hopper.tiles import Tile
 
 type Totals = dict[str, mma.Accumulator]

@@ -13,7 +13,8 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.attention.visibility import Blocking
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import tiles
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, scratch_bytes
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref
+from pallas_kernels.hardware.hopper.launch import scratch_bytes
 from pallas_kernels.hardware.hopper.ring import Ring
 
 CONSUMERS = 2

@@ -24,7 +24,7 @@ from pallas_kernels.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import signals, sums
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS, Index, Ref, divide
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_WARPS, Index, Ref, divide
 
 _SLICE_ROWS = 32
 """Twice as many for head dims up to 64. Every block of queries is a whole number of slices."""

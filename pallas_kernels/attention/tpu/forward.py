@@ -46,10 +46,7 @@ def _add(block: Block, *, partial: bool) -> None:
     problem, refs = block.layout.problem, block.refs
     dots = block.dot(refs["query"][...], refs["key"][...], (1, 1))
     values = scores.from_dots(problem, block, dots, partial=partial).values
-    old_top = refs["top"][...]
-    top = refs["top"][...] = jnp.maximum(old_top, values.max(1, keepdims=True))
-    weights = scores.exponential(problem, values, scores.finite(top))
-    shrink = scores.exponential(problem, old_top, scores.finite(top))
+    refs["top"][...], weights, shrink = scores.raise_top(problem, refs["top"][...], values)
     refs["total"][...] = refs["total"][...] * shrink + weights.sum(1, keepdims=True)
     update = block.dot(scores.drop(problem, block, weights), refs["value"][...], (1, 0))
     refs["weighted"][...] = refs["weighted"][...] * shrink + update

@@ -43,8 +43,6 @@ def _absorb(tiling: Tiling, block: Block, softmax: Softmax) -> Softmax:
     problem, (old_top, total, weighted) = tiling.problem, softmax
     dots = tiling.dots(block.read("query"), block.read("key"))
     values = scores.from_dots(problem, block, dots, partial=True).values
-    top = jnp.maximum(old_top, values.max(-1, keepdims=True))
-    weights = scores.exponential(problem, values, scores.finite(top))
-    shrink = scores.exponential(problem, old_top, scores.finite(top))
+    top, weights, shrink = scores.raise_top(problem, old_top, values)
     update = tiling.weigh(scores.drop(problem, block, weights), block.read("value"))
     return top, total * shrink + weights.sum(-1, keepdims=True), weighted * shrink + update

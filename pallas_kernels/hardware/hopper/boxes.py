@@ -24,7 +24,7 @@ from jaxlib.mlir.dialects import arith, gpu, memref
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile, chunk_count, chunk_width
 
 ALIGNMENT_BYTES = 16

@@ -10,10 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.hardware.hopper import boxes, interpreter, layouts, ptx
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Index, Ref
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, WARPGROUP_THREADS, Index, Ref
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES
 
-WARPGROUP_THREADS = 128
 _STORES_IN_FLIGHT = 8
 
 

@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import arith, memref, vector
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter
-from pallas_kernels.hardware.hopper.launch import Ref
+from pallas_kernels.hardware.hopper.basics import Ref
 
 NOWHERE = -1
 

@@ -14,15 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.hardware.chip import H100, Chip
 from pallas_kernels.hardware.hopper import interpreter
-
-type Ref = Any
-"""A Pallas reference, perhaps indexed or transformed. JAX has no public type that covers them all."""
-
-type Index = int | jax.Array
-
-WARPGROUP_ROWS = 64
-"""The rows of one wgmma."""
-WARPGROUP_WARPS = 4
+from pallas_kernels.hardware.hopper.basics import Ref
 
 # Two blocks are enough to interleave tiles, and make every block loop over several.
 STAND_IN = dataclasses.replace(H100, cores=2)
@@ -124,12 +116,6 @@ def specialise(
         consume(warpgroup)
 
     lax.cond(warpgroup == consumers, producer, consumer)
-
-
-def divide(dividend: Index, divisor: Index) -> tuple[jax.Array, jax.Array]:
-    """An unsigned `divmod`, which saves the corrections for negative numbers."""
-    quotient = lax.div(jnp.uint32(dividend), jnp.uint32(divisor)).astype(jnp.int32)
-    return quotient, dividend - quotient * divisor
 
 
 def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:

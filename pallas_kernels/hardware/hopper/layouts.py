@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter
-from pallas_kernels.hardware.hopper.launch import Ref
+from pallas_kernels.hardware.hopper.basics import Ref
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)

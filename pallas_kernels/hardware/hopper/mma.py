@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile, chunk_width
 
 Accumulator = NewType("Accumulator", jax.Array)

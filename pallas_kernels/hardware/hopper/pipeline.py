@@ -15,7 +15,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware.hopper import boxes, interpreter, ptx
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_WARPS, Index, Ref, divide
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_WARPS, Index, Ref, divide
 
 _FILLED, _EMPTIED = 0, 1
 

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, layouts
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 
 type Integer = Any
 """A scalar `mgpu.FragmentedArray`, for its operators. Unlike Pallas's scalars it may differ by thread."""

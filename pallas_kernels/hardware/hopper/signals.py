@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.hardware.hopper import layouts, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 
 _DRAW = """{
     .reg .pred elected;

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 
 from pallas_kernels.hardware.hopper import lanes, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES
 
 _FLOATS = 4  # that a lane moves with one instruction

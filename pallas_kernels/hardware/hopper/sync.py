@@ -1,16 +1,10 @@
 """Turns on the tensor cores, among the consumers of a block."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
+from pallas_kernels.hardware.hopper import interpreter, ptx
 
 _FIRST_TURN_BARRIER = 8  # of 16 named barriers. Mosaic owns 0, and one for each warpgroup.
 _WAY_BARRIER = 15
@@ -57,9 +51,4 @@ def _named_barrier_if(is_due: jax.Array, action: str) -> None:
 
 
 def _named_barrier(action: str, number: jax.Array) -> None:
-    @plgpu.inline_mgpu(arg_types=(layouts.SCALAR,))
-    def barrier(_: Any, name: mgpu.FragmentedArray) -> None:
-        text, void = f"bar.{action} $0, {_TWO_WARPGROUPS};", ir.Type.parse("!llvm.void")
-        llvm.inline_asm(void, [name.registers.item()], text, "r", has_side_effects=True)
-
-    barrier(number)
+    ptx.call(lambda _, name: ptx.emit(f"bar.{action} $0, {_TWO_WARPGROUPS};", name) or None, indices=[number])

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
-from pallas_kernels.hardware.hopper.launch import Index, Ref
+from pallas_kernels.hardware.hopper.basics import Index, Ref
 from pallas_kernels.hardware.hopper.ring import Ring
 
 CHUNK_BYTES = layouts.SWIZZLE_BYTES

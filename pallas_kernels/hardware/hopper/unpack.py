@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.hardware.hopper import interpreter, layouts, ptx
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Index, Ref
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Index, Ref
 
 COLUMNS = 128
 DEPTH = 32

@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.hardware import compat
 from pallas_kernels.hardware.hopper import interpreter, layouts
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS
 from pallas_kernels.hardware.hopper.tiles import CHUNK_BYTES, Tile
 
 FORMATS = tuple(map(jnp.dtype, ["float8_e4m3fn", "float8_e5m2", "int8"]))

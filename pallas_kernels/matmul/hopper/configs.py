@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.dispatch.knobs import count_in
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import unpack
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS
 from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.matmul.hopper import cost
 from pallas_kernels.matmul.hopper.mainloop import shared_bytes

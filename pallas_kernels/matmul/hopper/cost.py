@@ -2,9 +2,9 @@
 
 import math
 
-import jax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.dispatch.interface import bytes_of
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.matmul.hopper import operands
 from pallas_kernels.matmul.hopper.output import deferrable_stores
@@ -131,22 +131,20 @@ def _power_for_loads(plan: Plan) -> float:
     return 1 + weight * of_lhs + 0.038 * of_rhs + 0.1 * of_shared + straddling
 
 
-def _bytes(array: jax.ShapeDtypeStruct, dtype: jax.typing.DTypeLike | None = None) -> float:
-    return array.size * jax.dtypes.itemsize_bits(dtype or array.dtype) / 8
+def _bytes_as_read(plan: Plan, name: str) -> float:
+    return bytes_of(plan.problem.inputs[name].update(dtype=plan.dtype_of(name)))
 
 
 def _kernel_bytes(plan: Plan) -> float:
-    factors = [
-        _bytes(plan.problem.inputs[name], plan.dtype_of(name)) for name in ("lhs", *plan.problem.rhs_names)
-    ]
-    return sum(factors) + sum(map(_bytes, plan.outputs.values()))
+    factors = [_bytes_as_read(plan, name) for name in ("lhs", *plan.problem.rhs_names)]
+    return sum(factors) + sum(map(bytes_of, plan.outputs.values()))
 
 
 def _other_passes(plan: Plan, chip: Chip) -> float:
     """XLA's kernels before and after ours."""
     inputs, factors = plan.problem.inputs, ("lhs", *plan.problem.rhs_names)
     copied = [name for name in factors if operands.is_copied(plan, name)]
-    passes = [_bytes(inputs[name]) + _bytes(inputs[name], plan.dtype_of(name)) for name in copied]
+    passes = [bytes_of(inputs[name]) + _bytes_as_read(plan, name) for name in copied]
     if not plan.finishes:
-        passes.append(0.84 * sum(map(_bytes, plan.outputs.values())))  # Some of it is still in L2.
+        passes.append(0.84 * sum(map(bytes_of, plan.outputs.values())))  # Some of it is still in L2.
     return sum(_EXTRA_PASS + 1.3 * size / (_ATTAINED_BANDWIDTH * chip.bandwidth) for size in passes)

@@ -11,7 +11,8 @@ from jax import lax
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import mma, tiles
-from pallas_kernels.hardware.hopper.launch import Index, Ref, launch, scratch_bytes, specialise
+from pallas_kernels.hardware.hopper.basics import Index, Ref
+from pallas_kernels.hardware.hopper.launch import launch, scratch_bytes, specialise
 from pallas_kernels.hardware.hopper.pipeline import Pipeline
 from pallas_kernels.hardware.hopper.sync import Turns, give_way, wave_on
 from pallas_kernels.matmul.hopper import operands, output

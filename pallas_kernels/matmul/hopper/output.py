@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware.hopper import boxes, edges, layouts, ptx, tiles
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Index, Ref
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, WARPGROUP_THREADS, Index, Ref
 from pallas_kernels.hardware.hopper.tiles import Tile
 from pallas_kernels.matmul import epilogue
 from pallas_kernels.matmul.activation import Faster
@@ -183,4 +183,4 @@ def _vectors(plan: Plan) -> dict[str, int]:
     for name in filter(problem.has, ("bias", "residual") if plan.finishes else ()):
         if problem.inputs[name].shape[1] == 1:
             lengths[name] = columns
-    return {name: pl.align_to(x, edges.WARPGROUP_THREADS) for name, x in lengths.items()}
+    return {name: pl.align_to(x, WARPGROUP_THREADS) for name, x in lengths.items()}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.dispatch.interface import Specs
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS
 from pallas_kernels.hardware.hopper.tiles import chunk_width
 from pallas_kernels.hardware.hopper.unpack import Packing
 from pallas_kernels.matmul.problem import MatmulProblem

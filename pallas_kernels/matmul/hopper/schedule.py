@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.dispatch.interface import Arrays
-from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
+from pallas_kernels.hardware.hopper.basics import Index, Ref, divide
 from pallas_kernels.matmul.groups import running_total
 from pallas_kernels.matmul.hopper.plan import Plan
 

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hardware.hopper import boxes, layouts, mma, tiles, unpack
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Index, Ref
 from pallas_kernels.hardware.hopper.boxes import Box
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Index, Ref
 from pallas_kernels.hardware.hopper.tiles import Tile
 from pallas_kernels.matmul.hopper.plan import Plan
 from pallas_kernels.matmul.hopper.schedule import Work

@@ -20,7 +20,8 @@ from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.hardware.chip import Chip
 from pallas_kernels.hardware.hopper import indexed, layouts
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, divide, launch
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref, divide
+from pallas_kernels.hardware.hopper.launch import launch
 
 MOST_AT_ONCE = 9
 

@@ -18,7 +18,7 @@ from pallas_kernels.attention import scores
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays, Specs
 from pallas_kernels.hardware.hopper import indexed, layouts
-from pallas_kernels.hardware.hopper.launch import Index, Ref, divide
+from pallas_kernels.hardware.hopper.basics import Index, Ref, divide
 
 NARROWEST = 8
 

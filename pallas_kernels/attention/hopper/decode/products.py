@@ -15,7 +15,7 @@ from pallas_kernels.attention import cache
 from pallas_kernels.attention.hopper.decode.packing import Pack, PackBlock
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.hardware.hopper import indexed, layouts, mma, tiles, widening
-from pallas_kernels.hardware.hopper.launch import WARPGROUP_ROWS, Ref, divide
+from pallas_kernels.hardware.hopper.basics import WARPGROUP_ROWS, Ref, divide
 from pallas_kernels.hardware.hopper.tiles import Tile
 
 _EXPONENT_BITS = 0x7F800000

@@ -19,7 +19,7 @@ from pallas_kernels.attention.coverage import coverages
 from pallas_kernels.attention.problem import AttentionProblem
 from pallas_kernels.dispatch.interface import Arrays
 from pallas_kernels.hardware.hopper import lanes
-from pallas_kernels.hardware.hopper.launch import Ref, divide
+from pallas_kernels.hardware.hopper.basics import Ref, divide
 
 type _Triple = tuple[jax.Array, jax.Array, jax.Array]
 

@@ -1,0 +1,23 @@
+"""The `precision` argument, read as `lax.dot_general` reads it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def canonical_precision(precision: lax.PrecisionLike) -> Any:
+    """What `lax.dot` makes of `precision` and `jax.default_matmul_precision`; None for the default."""
+    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(matrix)
+    canonical = next(step.params["precision"] for step in traced.eqns if "precision" in step.params)
+    defaults = ((lax.Precision.DEFAULT, lax.Precision.DEFAULT), lax.DotAlgorithmPreset.DEFAULT)
+    return None if canonical in defaults else canonical
+
+
+def name_of(canonical: Any) -> str:
+    """One of "default", "high" and "highest", or the name of a dot algorithm."""
+    if isinstance(canonical, tuple) and not isinstance(canonical, lax.DotAlgorithm):
+        return max(canonical, key=lambda level: level.value).name.lower()
+    return "default" if canonical is None else str(canonical)
