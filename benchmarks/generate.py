@@ -25,7 +25,7 @@ PAGES = ("docs/performance.md", "README.md")
 CHART = "docs/speed.svg"
 NOTHING = "Nothing has been measured yet."
 BAR_STYLES = {"forward": ("forward", "#1f6feb", -0.2), "training": ("forward and backward", "#d9730d", 0.2)}
-HEADLINE_PEERS = {"dense": "cuDNN", "plain": "cuBLAS", "models": "the best library in stock JAX"}
+HEADLINE_PEERS = {"dense": "cuDNN", "plain": "XLA, with cuBLAS", "models": "the best library in stock JAX"}
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

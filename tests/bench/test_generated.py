@@ -56,7 +56,7 @@ def project(tmp_path):
 def test_only_our_own_kernels_against_others_count(project):
     page = generate.pages(project)[project / "docs/performance.md"]
     assert "| Plain matmul | forward | 2 of 4 | 2.00 | 1.00 | 4.00 |" in page
-    assert "| Plain matmul | cuBLAS | 2.00 | - |" in generate.pages(project)[project / "README.md"]
+    assert "| Plain matmul | XLA, with cuBLAS | 2.00 | - |" in generate.pages(project)[project / "README.md"]
     assert "| Attention variants | forward |" not in page
     assert "9.00, not a Pallas kernel" in page
     assert "| tokamax Triton | 15.0 ±1.0% | **1.50** |" in page
