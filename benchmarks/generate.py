@@ -76,20 +76,24 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _sections(results: Results) -> list[tuple[str, list[Row]]]:
     """The default implementation in bursts comes first."""
 
-    def key(row: Row) -> tuple[bool, str, int]:
-        return bool(row["sustained_seconds"]), row["implementation"] or "", list(GROUPS).index(row["group"])
+    def key(row: Row) -> tuple[bool, str, str, int]:
+        settings = bool(row["sustained_seconds"]), row["implementation"] or "", row.lowered_for or ""
+        return *settings, list(GROUPS).index(row["group"])
 
     sections = []
-    for (is_sustained, implementation, _), grouped in itertools.groupby(sorted(results.rows, key=key), key):
+    for (is_sustained, implementation, architecture, _), grouped in itertools.groupby(
+        sorted(results.rows, key=key), key
+    ):
         rows = list(grouped)
         title = GROUPS[rows[0]["group"]] + f', `"{implementation}"` by name' * bool(implementation)
+        title += f", lowered as for {architecture}" * bool(architecture)
         sections.append((title + ", under sustained load" * is_sustained, rows))
     return sections
 
 
 def _counts(row: Row) -> bool:
     """Whether it compares a Pallas kernel of ours with someone else's."""
-    return bool(row.ratio) and row.is_ours and row.baseline != "ours-plain"
+    return bool(row.ratio) and row.is_ours and not str(row.baseline).startswith(OURS)
 
 
 def _headline(results: Results) -> str:

@@ -29,12 +29,10 @@ for part in "${parts[@]}"; do
         measure speed pallas_kernels bench '*-d128' gqa-8k packed-8k video-32k --peers all
         ;;
     named)
-        measure speed pallas_kernels bench dense window-8k packed-8k --implementation triton --peers tokamax-triton
-        measure speed pallas_kernels bench plain --implementation triton
+        measure speed pallas_kernels bench dense softcap-8k window-8k packed-8k decode plain moe-up decode-16-int4 \
+            --implementation ampere --lower-for sm_80
+        measure speed pallas_kernels bench cube-4096 f32-d72 --implementation triton
         measure speed pallas_kernels bench f32-4096 --implementation hopper
-        measure speed pallas_kernels bench dense decode serving plain dtypes moe-up --implementation ampere
-        measure speed pallas_kernels bench softcap-8k window-8k packed-8k --implementation ampere
-        measure speed pallas_kernels bench softcap-8k window-8k packed-8k --implementation xla --peers none
         ;;
     drawn) measure drawn pallas_kernels bench drawn-1 ;;
     sustained) measure speed pallas_kernels bench dense plain --sustained 2 ;;

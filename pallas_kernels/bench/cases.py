@@ -69,20 +69,21 @@ def _product(m: int, n: int, k: int, **options: Any) -> Matmul:
 
 CUDNN, XLA, TOKAMAX = ("cudnn",), ("xla",), ("tokamax-mosaic", "tokamax-triton")
 _PADDED, _OWN = ("cudnn", "cudnn-padded"), ("ours-plain",)
-_FLASH = ("fa3", *TOKAMAX)
+_FLASH, _FA3_FORWARD = ("fa3", *TOKAMAX), ("fa3-fwd",)
+_DENSE_64, _DENSE_128 = ("fa2", *TOKAMAX), ("fa2", *_FLASH)
 _DOCUMENTS = (0, 300, 1700, 2100, 4500, 5000, 6900, 7700)
 _FP4 = "float4_e2m1fn"
 _FP8: dict[str, Any] = {"transposed": True, "lhs_dtype": "float8_e4m3fn", "rhs_dtype": "float8_e4m3fn"}
 
 _ATTENTION = [
     *_both_passes(
-        Case("dense", "full-4k-d128", _attention(4, 4096, 16, 16, 128, causal=False), CUDNN, _FLASH),
-        Case("dense", "causal-1k-d128", _attention(16, 1024, 16, 16, 128), CUDNN, _FLASH),
-        Case("dense", "causal-4k-d128", _attention(4, 4096, 16, 16, 128), CUDNN, _FLASH),
-        Case("dense", "causal-16k-d128", _attention(1, 16384, 16, 16, 128), CUDNN, _FLASH),
-        Case("dense", "full-4k-d64", _attention(4, 4096, 32, 32, 64, causal=False), CUDNN, TOKAMAX),
-        Case("dense", "causal-4k-d64", _attention(4, 4096, 32, 32, 64), CUDNN, TOKAMAX),
-        Case("dense", "gqa-8k", _attention(2, 8192, 32, 8, 128), CUDNN, _FLASH),
+        Case("dense", "full-4k-d128", _attention(4, 4096, 16, 16, 128, causal=False), CUDNN, _DENSE_128),
+        Case("dense", "causal-1k-d128", _attention(16, 1024, 16, 16, 128), CUDNN, _DENSE_128),
+        Case("dense", "causal-4k-d128", _attention(4, 4096, 16, 16, 128), CUDNN, _DENSE_128),
+        Case("dense", "causal-16k-d128", _attention(1, 16384, 16, 16, 128), CUDNN, _DENSE_128),
+        Case("dense", "full-4k-d64", _attention(4, 4096, 32, 32, 64, causal=False), CUDNN, _DENSE_64),
+        Case("dense", "causal-4k-d64", _attention(4, 4096, 32, 32, 64), CUDNN, _DENSE_64),
+        Case("dense", "gqa-8k", _attention(2, 8192, 32, 8, 128), CUDNN, _DENSE_128),
         Case("variants", "causal-4k-d256", _attention(4, 4096, 8, 8, 256), CUDNN, TOKAMAX),
         Case("variants", "window-8k", _attention(2, 8192, 32, 8, 128, window=1024), CUDNN, TOKAMAX),
         Case(
@@ -140,11 +141,11 @@ _ATTENTION = [
 
 _LATENT: dict[str, Any] = {"latent": True, "kv_heads": 1, "dim": 576, "value_dim": 512}
 _SERVING = [
-    Case("serving", "mixed-1k", _serving(queries=1024, prompts=1), ("ours-split",)),
+    Case("serving", "mixed-1k", _serving(queries=1024, prompts=1), _FA3_FORWARD, ("ours-split",)),
     Case("serving", "mixed-decoding", _serving(prompts=64), ("ours-split",)),
     Case("serving", "mixed-prompts", _serving(batch=4, queries=4096, prompts=4), ("ours-split",)),
-    Case("serving", "latent-128", _serving(heads=128, **_LATENT), ("ours-xla",)),
-    Case("serving", "latent-16", _serving(heads=16, **_LATENT), ("ours-xla",)),
+    Case("serving", "latent-128", _serving(heads=128, **_LATENT), _FA3_FORWARD, ("ours-xla",)),
+    Case("serving", "latent-16", _serving(heads=16, **_LATENT), _FA3_FORWARD, ("ours-xla",)),
     Case("serving", "decode-pages-1", _decoding(64, 8192, uneven=True, page_size=1), _OWN),
     Case("serving", "decode-ragged-reproducible", _decoding(64, 8192, uneven=True, reproducible=True), _OWN),
 ]
@@ -295,6 +296,23 @@ GROUPS = {
     "drawn": "Calls drawn with a seed",
     "small": "Small cases",
 }
+
+
+_AMPERE_BASELINES = {
+    "dense": "fa2",
+    **dict.fromkeys(("softcap-8k", "window-8k", "packed-8k"), "ours-xla"),
+    "moe-up": "ours-dense",
+}
+"""By group or case. On Hopper the usual ones use wgmma, which the cards that "ampere" is for lack."""
+
+
+def for_implementation(case: Case, implementation: str | None) -> Case:
+    """The case, with the baseline that this implementation is held against."""
+    peer = _AMPERE_BASELINES.get(case.group) or _AMPERE_BASELINES.get(case.name)
+    if implementation != "ampere" or peer is None:
+        return case
+    others = tuple(name for name in (*case.baseline, *case.others) if name != peer)
+    return dataclasses.replace(case, baseline=(peer,), others=others)
 
 
 def custom(name: str, call: Workload) -> Case:

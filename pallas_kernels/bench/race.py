@@ -1,5 +1,6 @@
 """Runs one case: compiles the contenders, checks their results, and times them in turn."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,10 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.bench import accuracy
+from pallas_kernels.bench import accuracy, pytorch
 from pallas_kernels.bench.cases import Case
+from pallas_kernels.core import compat
 from pallas_kernels.core.chip import Chip, describe
 from pallas_kernels.core.compilation import QUICK_COMPILATION
+from pallas_kernels.core.peer import Peer
 from pallas_kernels.core.workload import NOISE, Inputs, Workload, standard_noise
 from pallas_kernels.dispatch import registry
 from pallas_kernels.dispatch.recording import record
@@ -34,6 +37,8 @@ class Job:
     peers: tuple[str, ...]
     implementation: str | None = None
     sustained_seconds: float = 0.0
+    lowered_for: str | None = None
+    """An architecture such as "sm_80". Our calls get its instructions and its shared memory."""
     banned: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Contenders that crashed or hung an earlier attempt, with the reason."""
 
@@ -43,9 +48,10 @@ class _Contender:
     name: str
     call: Workload
     program: Callable[[Inputs], Inputs]
-    is_checked: bool = True
+    peer: Peer | None = None
     autotunes: bool = False
-    compiler_options: dict[str, Any] | None = None
+    target: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """The context that it is lowered in."""
     found: dict[str, Any] = dataclasses.field(default_factory=dict)
     compiled: Any = None
     watch: timing.Stopwatch | None = None
@@ -55,7 +61,11 @@ def run(job: Job, link: Link) -> dict[str, Any]:
     """One row of the results."""
     call, chip = job.case.call, describe(jax.local_devices()[0])
     ours = _Contender(OURS, call, call.ours(job.implementation))
-    contenders = [ours, *(_peer(name, call) for name in job.peers)]
+    contenders = [ours, *(_peer(name, job) for name in job.peers)]
+    for contender in contenders:
+        if job.lowered_for and (contender.peer is None or contender.peer.is_ours):
+            capability = int(job.lowered_for.removeprefix("sm_"))
+            contender.target = functools.partial(compat.mosaic_target, capability, chip.cores, chip.kind)
     ran = _what_runs(ours)
     for contender in contenders:
         if contender.name in job.banned:
@@ -87,6 +97,7 @@ def describe_row(job: Job) -> dict[str, Any]:
         "case": case.name,
         "pass": case.pass_name,
         "implementation": job.implementation,
+        "lowered_for": job.lowered_for,
         "sustained_seconds": job.sustained_seconds,
         "call": case.call.to_entry(),
         "flops": case.call.flops,
@@ -94,17 +105,18 @@ def describe_row(job: Job) -> dict[str, Any]:
     }
 
 
-def _peer(name: str, ours: Workload) -> _Contender:
-    peer = registry.OPERATIONS[ours.op].peers[name]
-    call = peer.adapt(ours)
-    program = call.program(functools.partial(peer.forward, call))
-    return _Contender(name, call, program, not peer.is_yardstick, peer.autotunes, peer.compiler_options)
+def _peer(name: str, job: Job) -> _Contender:
+    peer = registry.OPERATIONS[job.case.call.op].peers[name]
+    call, named = peer.adapt(job.case.call), {"implementation": job.implementation} if peer.is_ours else {}
+    program = call.program(functools.partial(peer.forward, call, **named))
+    return _Contender(name, call, program, peer, peer.autotunes)
 
 
 def _what_runs(ours: _Contender) -> list[dict[str, Any]]:
     """Empty if the call fails, or if it is plain JAX that never reaches a kernel."""
     try:
-        choices = record(ours.program, ours.call.abstract_inputs())
+        with ours.target():
+            choices = record(ours.program, ours.call.abstract_inputs())
     except Exception:  # Compiling it meets the same fault, and reports it.
         return []
     ours.autotunes = any(choice.kernel.backend.autotunes(choice.chip) for choice in choices)
@@ -126,10 +138,16 @@ def _compile(contender: _Contender, link: Link) -> None:
     if contender.found:
         return
     link.note(contender.name)
+    peer = contender.peer
     try:
+        if peer and peer.torch_layout:
+            contender.compiled = pytorch.Program(peer, contender.call)
+            return
         inputs = contender.call.abstract_inputs()
         started = time.monotonic()
-        contender.compiled = jax.jit(contender.program).lower(inputs).compile(contender.compiler_options)
+        with contender.target():
+            lowered = jax.jit(contender.program).lower(inputs)
+        contender.compiled = lowered.compile(peer.compiler_options if peer else None)
     except Exception as error:
         contender.found["failure"] = first_line(error)
         return
@@ -196,21 +214,27 @@ def _race(contenders: list[_Contender], harness: _Harness, job: Job, link: Link)
 
 def _check(contender: _Contender, inputs: Inputs, want: Inputs, harness: _Harness) -> None:
     """Also warms the contender up. One that gives a wrong result is not timed."""
+    program = contender.compiled
+    in_torch = isinstance(program, pytorch.Program)
     try:
-        got = jax.block_until_ready(contender.compiled(inputs))
-    except jax.errors.JaxRuntimeError as failure:
-        if "RESOURCE_EXHAUSTED" not in str(failure):
+        got = jax.block_until_ready(
+            program(program.tensors(inputs)).arrays() if in_torch else program(inputs)
+        )
+    except RuntimeError as failure:
+        # PyTorch refuses a call only when it is made.
+        if "RESOURCE_EXHAUSTED" not in str(failure) and (not in_torch or "CUDA error" in str(failure)):
             raise  # The device may be lost to this process. The case is run again without this contender.
         contender.found["failure"] = first_line(failure)
         return
-    if contender.is_checked:
+    if not (contender.peer and contender.peer.is_yardstick):
         # A result need not have the dtype of the inputs: a loss does not.
         error = float(harness.error(got | {"out": got["out"].astype(jnp.float32)}, want))
         contender.found["error"] = float(f"{error:.3g}") if math.isfinite(error) else None
         if error > accuracy.tolerance(harness.call):
             contender.found["failure"] = f"wrong result: relative error {error:.2g}"
             return
-    contender.watch = timing.Stopwatch(contender.compiled, timing.copies_beyond_cache(inputs, harness.chip))
+    copies = timing.copies_beyond_cache(inputs, harness.chip)
+    contender.watch = timing.Stopwatch(program, [*map(program.tensors, copies)] if in_torch else copies)
 
 
 def run_until_steady(watches: Mapping[str, timing.Stopwatch], clock: timing.Clock, link: Link) -> None:

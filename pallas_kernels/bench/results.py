@@ -21,7 +21,8 @@ from pallas_kernels.workloads.reading import read_object
 
 FORMAT = "pallas-kernels benchmark"
 VERSION = 1
-_PACKAGES = ("pallas-kernels", "jaxlib", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "nvidia-cublas", "tokamax")
+_PACKAGES = ("pallas-kernels", "jaxlib", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "nvidia-cublas")
+_PEER_PACKAGES = ("tokamax", "torch", "fa3-fwd", "flash-attn3-jax")
 _ORDER = {(case.name, case.pass_name): index for index, case in enumerate(CASES)}
 
 
@@ -44,6 +45,10 @@ class Row:
             self["implementation"] or "",
             bool(self["sustained_seconds"]),
         )
+
+    @property
+    def lowered_for(self) -> str | None:
+        return self.entry.get("lowered_for")
 
     def of(self, contender: str) -> dict[str, Any]:
         return self["contenders"].get(contender, {})
@@ -118,7 +123,7 @@ class Results:
 def circumstances(commit: str | None) -> dict[str, Any]:
     """What a row was measured with. It names no user, host or path, so the file is safe to send."""
     versions = {"python": platform.python_version(), "jax": jax.__version__}
-    for package in _PACKAGES:
+    for package in (*_PACKAGES, *_PEER_PACKAGES):
         for distribution in importlib.metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
     return {

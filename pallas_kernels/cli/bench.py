@@ -15,7 +15,7 @@ import rich.table
 from pallas_kernels.bench import cases, race
 from pallas_kernels.bench.results import Results, Row, circumstances
 from pallas_kernels.cli import common
-from pallas_kernels.core.chip import describe
+from pallas_kernels.core.chip import Chip, describe, named
 from pallas_kernels.dispatch import registry
 from pallas_kernels.store import results
 from pallas_kernels.tuner import pool
@@ -57,6 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kernels", action="store_true", help="also print each kernel's time and our configs"
     )
+    parser.add_argument(
+        "--lower-for",
+        choices=("sm_80", "sm_86", "sm_89"),
+        help="with --implementation ampere: use only this architecture's instructions and shared memory",
+    )
     parser.add_argument("--commit", help="to record, where it cannot be found")
     common.add_worker_arguments(parser)
 
@@ -72,6 +77,7 @@ def run(options: argparse.Namespace) -> int:
         pool.start_importing()
     started, device = time.monotonic(), jax.local_devices()[0]
     platform = describe(device).platform
+    _check_architecture(options, describe(device))
     chosen = _cases(options, ["small"] if platform == "cpu" else ["dense", "plain", "fused"])
     saved = Results.read(options.output) if options.output.exists() else Results(device.device_kind)
     saved.check_card(device.device_kind, options.output)
@@ -80,7 +86,9 @@ def run(options: argparse.Namespace) -> int:
     # The slowest to compile start first, so that none is left to compile alone at the end.
     for case in sorted(chosen, key=lambda case: (case.group == "dtypes", case.call.backward), reverse=True):
         peers = _peers(case, options.peers, platform)
-        runner.jobs.append(race.Job(case, peers, options.implementation, options.sustained))
+        runner.jobs.append(
+            race.Job(case, peers, options.implementation, options.sustained, options.lower_for)
+        )
     about, rows = circumstances(options.commit) | {"workers": workers}, []
     output.print(f"Running {len(chosen)} case{'s' * (len(chosen) != 1)} on {device.device_kind}.")
     with common.progress(output) as progress:
@@ -100,7 +108,18 @@ def run(options: argparse.Namespace) -> int:
 
 def _cases(options: argparse.Namespace, default: Sequence[str]) -> list[cases.Case]:
     custom = [cases.custom(name, call) for name, call in common.shapes(options).items()]
-    return cases.select(options.cases or ([] if custom else default)) + custom
+    chosen = cases.select(options.cases or ([] if custom else default))
+    return [cases.for_implementation(case, options.implementation) for case in chosen] + custom
+
+
+def _check_architecture(options: argparse.Namespace, chip: Chip) -> None:
+    if not options.lower_for:
+        return
+    older = named(options.lower_for)
+    if options.implementation != "ampere":
+        raise ValueError("--lower-for needs --implementation ampere.")
+    if chip.capability < older.capability or chip.scratch_bytes < older.scratch_bytes:
+        raise ValueError(f"{chip.kind} cannot run what is lowered for {options.lower_for}.")
 
 
 def _rows(runner: pool.Pool[race.Job]) -> Iterator[Row]:

@@ -200,14 +200,17 @@ class _MosaicTarget(jax.sharding.AbstractDevice):
     compute_capability: str
 
 
-def mosaic_target(capability: int, cores: int) -> contextlib.AbstractContextManager[Any]:
+def mosaic_target(capability: int, cores: int, like: str = "") -> contextlib.AbstractContextManager[Any]:
     """Makes Mosaic trace and lower for this architecture, whatever devices the process has.
 
     Mosaic takes a plain `AbstractDevice` for sm_90, but believes one that has a compute capability, unless
-    the default device is of the same kind. No device is of the kind given here.
+    the default device is of the same kind. No device is of the kind given here. Calls that are lowered
+    under it are for a chip of this architecture, with the rates of the card that `like` names.
     """
     _leave_kernels_unnumbered()
-    device = _MosaicTarget(f"sm_{capability}", cores, "cuda", f"{capability // 10}.{capability % 10}")
+    device = _MosaicTarget(
+        f"{like} sm_{capability}".lstrip(), cores, "cuda", f"{capability // 10}.{capability % 10}"
+    )
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 

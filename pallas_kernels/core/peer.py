@@ -17,7 +17,8 @@ from pallas_kernels.core.workload import Inputs, Workload
 @dataclasses.dataclass(frozen=True)
 class Peer:
     about: str
-    forward: Callable[[Any, Inputs], jax.Array]
+    forward: Callable[..., jax.Array]
+    """It takes the call and its inputs."""
     adapt: Callable[[Any], Workload] = lambda call: call
     """The call that it runs in place of ours."""
     is_yardstick: bool = False
@@ -27,6 +28,10 @@ class Peer:
     needs: str | None = None
     """"cuda", or a module."""
     compiler_options: dict[str, Any] | None = None
+    is_ours: bool = False
+    """`forward` also takes the `implementation` that our call names."""
+    torch_layout: Callable[[Any, Inputs], Inputs] | None = None
+    """If given, `forward` works on PyTorch's tensors. This lays them out, in JAX and outside the timing."""
 
     def is_available(self, platform: str) -> bool:
         if self.needs in (None, "cuda"):

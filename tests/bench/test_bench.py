@@ -79,9 +79,8 @@ def test_cases_are_selected_by_group_name_and_pass():
         40,
     ]
     assert len({(case.name, case.pass_name) for case in cases.CASES}) == len(cases.CASES)
-    assert {
-        name for case in [*cases.CASES, *cases.select(["drawn-0"])] for name in (*case.baseline, *case.others)
-    } == set(registry.peers())
+    every = [*cases.select(["drawn-0"]), *(cases.for_implementation(case, "ampere") for case in cases.CASES)]
+    assert {name for case in every for name in (*case.baseline, *case.others)} == set(registry.peers())
     with pytest.raises(ValueError, match="Try gqa-8k"):
         cases.select(["gqa-8"])
 

@@ -13,7 +13,7 @@ from pallas_kernels.core import compat
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.peer import Peer, import_tokamax, refuse, with_options
 from pallas_kernels.core.workload import Inputs
-from pallas_kernels.ops.attention.workload import Attention, by_hand
+from pallas_kernels.ops.attention.workload import Attention, by_hand, contiguous
 
 
 def _with_dense_mask(call: Attention) -> Attention:
@@ -98,15 +98,57 @@ def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
     return library.flash_mha_varlen(*packed, jnp.asarray(edges), **options).reshape(call.out_shape)
 
 
+def _sdpa_layout(call: Attention, inputs: Inputs) -> Inputs:
+    """FlashAttention-2 keeps heads inside tokens, as we do."""
+    refuse(call, "soft_cap", "sinks", "alibi", "bias", "uneven", "page_size", "cache_dtype")
+    refuse(call, "window", "radius", "documents")
+    if call.causal and call.queries != call.keys:
+        raise NotImplementedError("it has no query offset")
+    return inputs
+
+
+def _flash_attention_2(call: Attention, tensors: Inputs) -> Any:
+    nn = importlib.import_module("torch.nn")
+    attention = importlib.import_module("torch.nn.attention")
+    views = (tensors[name].transpose(1, 2) for name in ("query", "key", "value"))
+    with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+        out = nn.functional.scaled_dot_product_attention(
+            *views, is_causal=call.causal, enable_gqa=call.heads > call.kv_heads
+        )
+    return out.transpose(1, 2)
+
+
+def _fa3_forward_layout(call: Attention, inputs: Inputs) -> Inputs:
+    """It has no pages. It takes a latent cache as values, and keys that hold only the other columns."""
+    refuse(call, "backward", "sinks", "alibi", "bias", "window", "radius", "documents", "cache_dtype")
+    inputs = contiguous(call, inputs)
+    if not call.latent:
+        return inputs
+    query, split = inputs["query"], call.value_dim
+    return inputs | {"qv": query[..., :split], "query": query[..., split:], "key": inputs["key"][..., split:]}
+
+
+def _fa3_forward(call: Attention, tensors: Inputs) -> Any:
+    return importlib.import_module("fa3_fwd_interface").flash_attn_with_kvcache(
+        *(tensors[name] for name in ("query", "key", "value")),
+        qv=tensors.get("qv"),
+        cache_seqlens=tensors.get("lengths"),
+        cu_seqlens_q=tensors.get("query_starts"),
+        max_seqlen_q=call.queries if call.prompts else None,
+        causal=call.looks_back,
+        softcap=call.soft_cap or 0.0,
+    )
+
+
 def _tokamax(implementation: str, call: Attention, inputs: Inputs) -> jax.Array:
     options = _options(call, inputs) | {"logits_soft_cap": call.soft_cap}
     return import_tokamax().dot_product_attention(**options, implementation=implementation)
 
 
-def _static_split(call: Attention, inputs: Inputs) -> jax.Array:
+def _static_split(call: Attention, inputs: Inputs, implementation: str | None) -> jax.Array:
     if not call.prompts:
         raise NotImplementedError("the batch is not mixed")
-    return call.by_parts(Attention.forward, inputs)
+    return call.by_parts(functools.partial(Attention.forward, implementation=implementation), inputs)
 
 
 def _blocked(call: Attention, inputs: Inputs) -> jax.Array:
@@ -127,10 +169,19 @@ PEERS = {
     ),
     "xla": Peer("XLA", _xla, _with_dense_mask, autotunes=True),
     "xla-by-hand": Peer("XLA, written by hand", by_hand, autotunes=True),
+    "fa2": Peer("FlashAttention-2", _flash_attention_2, needs="torch", torch_layout=_sdpa_layout),
+    "fa3-fwd": Peer(
+        "FlashAttention-3, without pages",
+        _fa3_forward,
+        needs="fa3_fwd_interface",
+        torch_layout=_fa3_forward_layout,
+    ),
     "fa3": Peer("FlashAttention-3", _flash_attention_3, needs="flash_attn3_jax"),
     "tokamax-mosaic": Peer("tokamax Mosaic", _mosaic, _with_dense_mask, needs="tokamax"),
     "tokamax-triton": Peer("tokamax Triton", _triton, _with_dense_mask, needs="tokamax"),
-    "ours-plain": Peer("our plain case", Attention.forward, _plain, is_yardstick=True),
-    "ours-split": Peer("our padded calls, with a static split", _static_split, is_yardstick=True),
+    "ours-plain": Peer("our plain case", Attention.forward, _plain, is_yardstick=True, is_ours=True),
+    "ours-split": Peer(
+        "our padded calls, with a static split", _static_split, is_yardstick=True, is_ours=True
+    ),
     "ours-xla": Peer("our plain JAX", _blocked, is_yardstick=True),
 }

@@ -248,7 +248,7 @@ def expected(call: Attention, inputs: Inputs) -> jax.Array:
     chunks = -(-call.queries // rows)
     # The last chunk repeats the last row, whose copies are cut off again below.
     indices = np.minimum(np.arange(chunks * rows), call.queries - 1).reshape(chunks, rows)
-    attend = jax.checkpoint(functools.partial(_attend, call, _contiguous(call, inputs)))
+    attend = jax.checkpoint(functools.partial(_attend, call, contiguous(call, inputs)))
     out = lax.map(attend, jnp.asarray(indices, jnp.int32))
     return jnp.moveaxis(out, 0, 1).reshape(call.batch, -1, *call.out_shape[2:])[:, : call.queries]
 
@@ -258,10 +258,10 @@ def by_hand(call: Attention, inputs: Inputs) -> jax.Array:
     if call.prompts:
         return call.by_parts(by_hand, inputs)
     cache = {name: x.dequantize(call.dtype) for name, x in inputs.items() if isinstance(x, Quantized)}
-    return _attend(call, _contiguous(call, inputs | cache), slice(None))
+    return _attend(call, contiguous(call, inputs | cache), slice(None))
 
 
-def _contiguous(call: Attention, inputs: Inputs) -> Inputs:
+def contiguous(call: Attention, inputs: Inputs) -> Inputs:
     key, value = inputs["key"], inputs["key"][..., : call.value_dim] if call.latent else inputs["value"]
     if call.page_size:
         key, value = (

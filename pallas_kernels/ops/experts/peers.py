@@ -60,5 +60,5 @@ PEERS = {
         "a dense XLA product of equal FLOPs", plain_matmul, _of_equal_flops, is_yardstick=True, autotunes=True
     ),
     "xla-read": Peer("XLA reading the chosen experts once", _read, _only_the_chosen, is_yardstick=True),
-    "ours-plain": Peer("our plain case", Experts.forward, _plain, is_yardstick=True),
+    "ours-plain": Peer("our plain case", Experts.forward, _plain, is_yardstick=True, is_ours=True),
 }

@@ -60,6 +60,13 @@ PEERS = {
     "xla-unscaled": _xla_peer("XLA without scales", _xla_unscaled, is_yardstick=True),
     "xla-bf16": _xla_peer("XLA on bf16 weights", _xla, _unquantized, is_yardstick=True),
     "xla-dense": _xla_peer("one dense XLA product", _xla, with_options(groups=None), is_yardstick=True),
+    "ours-dense": Peer(
+        "one dense product of ours",
+        Matmul.forward,
+        with_options(groups=None),
+        is_yardstick=True,
+        is_ours=True,
+    ),
     "tokamax-mosaic": Peer("tokamax Mosaic", functools.partial(_tokamax, "mosaic"), needs="tokamax"),
     "tokamax-triton": Peer("tokamax Triton", functools.partial(_tokamax, "triton"), needs="tokamax"),
 }
