@@ -146,7 +146,8 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
     weighted = _rows((weights * hidden).astype(down.inputs["lhs"].dtype), routing)
     wanted = [*["lhs"] * bool(own or of_up), *(name for name in of_down if name != "bias")]
     arrays = kept.down | dict(rounding.for_gradients(down, weighted))
-    d_down = gradients.pull_back(down, products.launch, arrays, wanted, {"out": d_rows})
+    sources = {"out": (d_out, routing.tokens)}
+    d_down = gradients.pull_back(down, products.launch, arrays, wanted, {"out": d_rows}, sources)
     if "bias" in of_down:
         totals = gradients.sum_by_group(down, products.launch, weighted, d_rows, weights)
         d_down["bias"] = totals[0].astype(kept.down["bias"].dtype)
@@ -162,7 +163,8 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
         tokens = _rows(take(kept.x, routing.tokens), routing)
         arrays = of_gate | dict(rounding.for_gradients(up, tokens))
         cotangent = jnp.where(is_served, weights * d_hidden.astype(wide), 0)
-        d_up = gradients.pull_back(up, products.launch, arrays, wanted, {"out": cotangent})
+        sources = {"lhs": (kept.x, routing.tokens)}
+        d_up = gradients.pull_back(up, products.launch, arrays, wanted, {"out": cotangent}, sources)
         d_x = routing.combine(d_up.pop("lhs")).astype(kept.x.dtype) if "x" in own else None
 
     def in_full(problem: MatmulProblem, found: Arrays) -> dict[str, Any]:

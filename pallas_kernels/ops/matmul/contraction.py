@@ -11,7 +11,7 @@ alone (k). Every operand starts with the axis "batch", which is there for `vmap`
     bias, residual, constant_<i>   the result's rank, with size 1 wherever they are constant
     up_bias                        added to lhs @ up. In a ragged product each group has its own biases
     group_sizes                    int32 [batch, group], which divides the axis `ragged` into groups
-    lhs_rows                       int32 [batch, m]: with it, a ragged product's rows are these of a plain lhs
+    lhs_rows, rhs_rows             int32 [batch, ragged]: a plain factor is gathered along the axis `ragged`
     group_start                    int32 [batch], where the first group starts if not at 0
 
 `flat.py` turns any contraction into one with a single axis for each role.
@@ -33,6 +33,7 @@ type Role = Literal["batch", "group", "m", "n", "k"]
 type Labels = tuple[str, ...]
 
 FACTORS = ("lhs", "rhs", "up")
+ROWS_OF = {"lhs": "lhs_rows", "rhs": "rhs_rows"}
 GROUPING = ("group_sizes", "group_start")
 BIAS_OF = {"rhs": "bias", "up": "up_bias"}
 ADDENDS = (*BIAS_OF.values(), "residual")
@@ -70,8 +71,8 @@ class Contraction(Problem):
         """The axes of an input or output."""
         if name in GROUPING:
             return ("batch", "group") if name == "group_sizes" else ("batch",)
-        if name == "lhs_rows":
-            return self.lhs_axes[:2]
+        if name in ROWS_OF.values():
+            return self.labels(name.removesuffix("_rows"))[:2]
         if factor_of(name) in FACTORS:
             return self.lhs_axes if name.startswith("lhs") else self.rhs_axes
         if name in BIAS_OF.values() and "group" in self.rhs_axes:
@@ -88,10 +89,14 @@ class Contraction(Problem):
     def block(self, factor: str) -> tuple[int, ...] | None:
         return self.lhs_block if factor == "lhs" else self.rhs_block
 
+    @property
+    def gathers(self) -> bool:
+        return any(map(self.has, ROWS_OF.values()))
+
     @functools.cached_property
     def gathered(self) -> Self:
         """The same product of what `gather` gives."""
-        return self.with_operands(jax.eval_shape(gather, dict(self.inputs))) if self.has("lhs_rows") else self
+        return self.with_operands(jax.eval_shape(gather, dict(self.inputs))) if self.gathers else self
 
     def dequantized(self, inputs: Arrays, factor: str, dtype: DTypeLike) -> jax.Array:
         block, (values, scale, zero) = self.block(factor), parts_of(factor)
@@ -101,7 +106,7 @@ class Contraction(Problem):
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
         """The size of each label."""
-        if self.has("lhs_rows"):
+        if self.gathers:
             return self.gathered.sizes
         sizes: dict[str, int] = {}
         for name, spec in self.operands:
@@ -199,19 +204,19 @@ class Contraction(Problem):
 
 
 def gather(inputs: Arrays) -> dict[str, jax.Array]:
-    """With any `lhs_rows` applied to lhs. Both have the batch axis, or both lack it."""
+    """With any rows picked from their factor. Both have the batch axis, or both lack it."""
     arrays = dict(inputs)
-    if (rows := arrays.pop("lhs_rows", None)) is not None:
-        lhs = arrays["lhs"]
-        arrays["lhs"] = jnp.take_along_axis(
-            lhs, rows[..., None], -2, "promise_in_bounds", wrap_negative_indices=False
-        )
+    for factor, name in ROWS_OF.items():
+        if (rows := arrays.pop(name, None)) is not None:
+            arrays[factor] = jnp.take_along_axis(
+                arrays[factor], rows[..., None], -2, "promise_in_bounds", wrap_negative_indices=False
+            )
     return arrays
 
 
 def operands_for(rhs: str, inputs: Arrays, *, with_bias: bool = False) -> dict[str, jax.Array]:
     """The operands of lhs times one of `rhs_names`, which is renamed "rhs"."""
-    sources = {name: name for name in (*parts_of("lhs"), "lhs_rows", *GROUPING)}
+    sources = {name: name for name in (*parts_of("lhs"), *ROWS_OF.values(), *GROUPING)}
     sources |= dict(zip(parts_of("rhs"), parts_of(rhs), strict=True))
     sources |= {"bias": BIAS_OF[rhs]} if with_bias else {}
     return {name: inputs[source] for name, source in sources.items() if source in inputs}

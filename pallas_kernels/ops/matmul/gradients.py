@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -16,9 +16,12 @@ from pallas_kernels.dispatch import sharding
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.reverse_only import reverse_only
 from pallas_kernels.ops.matmul import epilogue, rounding
-from pallas_kernels.ops.matmul.contraction import BIAS_OF, GROUPING, Labels, gather, parts_of
+from pallas_kernels.ops.matmul.contraction import BIAS_OF, GROUPING, ROWS_OF, Labels, gather, parts_of
 from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem
 from pallas_kernels.ops.matmul.rounding import Launch
+
+type Sources = Mapping[str, tuple[jax.Array, jax.Array]]
+"""For a saved "lhs" or the cotangent of "out": an array, and which of its rows that is."""
 
 
 @jax.tree_util.register_dataclass
@@ -73,20 +76,21 @@ def multiply_and_save(
 
 
 def pull_back(
-    problem: MatmulProblem, launch: Launch, saved: Arrays, wanted: Collection[str], cotangents: Arrays
+    problem: MatmulProblem,
+    launch: Launch,
+    saved: Arrays,
+    wanted: Collection[str],
+    cotangents: Arrays,
+    sources: Sources | None = None,
 ) -> dict[str, jax.Array]:
     """The gradients of the `wanted` inputs. An output without a cotangent has one of zeros."""
-    if "lhs_rows" in saved:  # Only a second derivative comes here: `expert_mlp` sums its rows by itself.
-        rows, scatter = jax.vjp(
-            lambda lhs: gather({"lhs": lhs, "lhs_rows": saved["lhs_rows"]})["lhs"], saved["lhs"]
-        )
-        others = {name: x for name, x in saved.items() if name != "lhs_rows"}
-        found = pull_back(problem.gathered, launch, others | {"lhs": rows}, wanted, cotangents)
-        return (
-            found | {"lhs": scatter(found["lhs"].astype(rows.dtype))[0].astype(found["lhs"].dtype)}
-            if "lhs" in found
-            else found
-        )
+    if problem.gathers:  # Only a second derivative comes here: `expert_mlp` sums its rows by itself.
+        (factor,) = (name for name, rows in ROWS_OF.items() if rows in saved)
+        rows, scatter = jax.vjp(lambda x: gather({**saved, factor: x})[factor], saved[factor])
+        found = pull_back(problem.gathered, launch, gather(saved), wanted, cotangents)
+        if factor in found:
+            found[factor] = scatter(found[factor].astype(rows.dtype))[0].astype(found[factor].dtype)
+        return found
     arrays, d_out = problem.with_batch_axis(saved), cotangents.get("out")
     d_out = jnp.zeros_like(arrays["product"], problem.out_dtype) if d_out is None else d_out
     d_products, gradients = _through_activation(problem, arrays, d_out)
@@ -107,7 +111,9 @@ def pull_back(
         targets = [target for target in ("lhs", name) if target in wanted]
         for target, copy in rounding.cotangent_copies(problem, d_product, arrays, targets, launch).items():
             other, so_far = name if target == "lhs" else "lhs", gradients.get(target)
-            gradients[target] = _factor_gradient(problem, launch, target, other, arrays, copy, so_far)
+            gradients[target] = _factor_gradient(
+                problem, launch, target, other, arrays, copy, so_far, sources or {}
+            )
     return {
         name: _like(gradients[name], arrays[name], problem.inputs[name].dtype).reshape(saved[name].shape)
         for name in wanted
@@ -185,6 +191,7 @@ def _factor_gradient(
     saved: Arrays,
     d_product: jax.Array | Quantized,
     addend: jax.Array | None,
+    sources: Sources,
 ) -> jax.Array:
     """The product of `d_product` and the factor `other` that has the axes of the factor `target`."""
     out_axes, other_axes = problem.labels(target), problem.labels(other)
@@ -219,7 +226,11 @@ def _factor_gradient(
     if _needs_two_parts(problem):
         both = _in_two_parts(gradient, launch, inputs | {other_side: saved[other]}, own_side)
         return both if addend is None else both + addend
-    return _product(gradient, launch, inputs)
+    for side, name in ((own_side, "out"), (other_side, other)):
+        if name in sources and blocks[side] is None:
+            source, rows = sources[name]
+            inputs |= {side: source[None].astype(inputs[side].dtype), ROWS_OF[side]: rows[None]}
+    return _product(gradient.with_operands(inputs), launch, inputs)
 
 
 def _product(problem: MatmulProblem, launch: Launch, inputs: Arrays) -> jax.Array:

@@ -30,8 +30,9 @@ def _sample(problem: MatmulProblem, name: str, key: jax.Array) -> jax.Array:
         shares = jnp.cumsum(jax.random.uniform(key, spec.shape, minval=0.1), axis=1)
         ends = jnp.round(shares / shares[:, -1:] * problem.sizes[problem.ragged]).astype(spec.dtype)
         return jnp.diff(ends, axis=1, prepend=0)
-    if name == "lhs_rows":
-        return jax.random.randint(key, spec.shape, 0, problem.inputs["lhs"].shape[1], spec.dtype)
+    if name.endswith("_rows"):
+        count = problem.inputs[name.removesuffix("_rows")].shape[1]
+        return jax.random.randint(key, spec.shape, 0, count, spec.dtype)
     if name == "group_start":
         return jnp.zeros(spec.shape, spec.dtype)
     if name.endswith("_zero"):

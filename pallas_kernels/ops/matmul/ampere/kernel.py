@@ -11,7 +11,7 @@ from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.ampere import mainloop
 from pallas_kernels.ops.matmul.ampere.configs import pinned_configs, plan_for, ranked_configs
-from pallas_kernels.ops.matmul.ampere.plan import AmpereConfig, Plan
+from pallas_kernels.ops.matmul.ampere.plan import AmpereConfig
 from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 
@@ -44,14 +44,7 @@ class AmpereMatmul(Kernel[MatmulProblem, AmpereConfig]):
 
     def run(self, problem: MatmulProblem, config: AmpereConfig, chip: Chip, inputs: Arrays) -> Arrays:
         plan = plan_for(driver.launched(problem), config, chip)
-        # The kernel gathers the rows itself, so the copy in the flat inputs is never made.
-        gathers = problem.has("lhs_rows") and problem.batch == 1
-        own = {name: inputs[name] for name in ("lhs", "lhs_rows") if gathers}
-
-        def multiply(plan: Plan, chip: Chip, flat: Arrays) -> Arrays:
-            return mainloop.multiply(plan, chip, {**flat, **own})
-
-        return driver.run(multiply, plan, chip, problem, inputs)
+        return driver.run(mainloop.multiply, plan, chip, problem, inputs, gathers=problem.ragged_role == "m")
 
 
 KERNEL = AmpereMatmul()

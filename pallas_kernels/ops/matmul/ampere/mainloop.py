@@ -26,7 +26,6 @@ from pallas_kernels.ops.matmul.scheduler import WorkTile
 def multiply(plan: Plan, chip: Chip, inputs: Arrays) -> dict[str, jax.Array]:
     """Computes `plan.outputs`."""
     arrays, scheduler = operands.prepare(plan, inputs), plan.scheduler
-    arrays |= {"lhs_rows": inputs["lhs_rows"]} if "lhs_rows" in inputs else {}
     shapes = {name: x.shape for each in (arrays, plan.outputs) for name, x in each.items()}
 
     def body(threads: ThreadBlock, refs: dict[str, Ref], buffers: dict[str, Ref]) -> None:

@@ -45,7 +45,8 @@ class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
         return pinned_configs(driver.launched(problem), chip, knobs)
 
     def run(self, problem: MatmulProblem, config: HopperConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        return driver.run(mainloop.multiply, Plan(driver.launched(problem), config), chip, problem, inputs)
+        plan = Plan(driver.launched(problem), config)
+        return driver.run(mainloop.multiply, plan, chip, problem, inputs, gathers=False)
 
 
 KERNEL = HopperMatmul()

@@ -10,6 +10,7 @@ from jax import lax
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul import epilogue
+from pallas_kernels.ops.matmul.contraction import ROWS_OF
 from pallas_kernels.ops.matmul.flat import flat_problem, one_by_one, run_flat
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, STORABLE, MosaicPlan, partial_name
 from pallas_kernels.ops.matmul.problem import MatmulProblem
@@ -35,12 +36,23 @@ def launched(problem: MatmulProblem) -> MatmulProblem:
 
 
 def run[P: MosaicPlan[Any]](
-    multiply: Callable[[P, Chip, Arrays], Arrays], plan: P, chip: Chip, problem: MatmulProblem, inputs: Arrays
+    multiply: Callable[[P, Chip, Arrays], Arrays],
+    plan: P,
+    chip: Chip,
+    problem: MatmulProblem,
+    inputs: Arrays,
+    *,
+    gathers: bool,
 ) -> Arrays:
-    """`plan` is for the `launched` problem, and `multiply` computes its outputs."""
+    """`plan` is for the `launched` problem, and `multiply` computes its outputs.
+
+    If it `gathers`, it gets a factor and its rows apart, and the copy in the flat inputs is never made.
+    """
+    pairs = [pair for pair in ROWS_OF.items() if pair[1] in inputs and gathers and problem.batch == 1]
+    apart = {name: inputs[name] for pair in pairs for name in pair}
 
     def once(inputs: Arrays) -> Arrays:
-        return _finished(plan, multiply(plan, chip, inputs), inputs)
+        return _finished(plan, multiply(plan, chip, {**inputs, **apart}), inputs)
 
     def run_all(flat: MatmulProblem, inputs: Arrays) -> Arrays:
         if 0 in flat.sizes.values():

@@ -10,7 +10,7 @@ from jax import lax
 from pallas_kernels.core.padding import ALIGNMENT_BYTES, is_aligned, pad_to
 from pallas_kernels.core.problem import Arrays, bytes_of
 from pallas_kernels.core.quantized import convert, picked, repeat_along, spread
-from pallas_kernels.ops.matmul.contraction import ADDENDS, factor_of, is_by_block
+from pallas_kernels.ops.matmul.contraction import ADDENDS, ROWS_OF, factor_of, is_by_block
 from pallas_kernels.ops.matmul.groups import bounds_in, groups_in_use
 from pallas_kernels.ops.matmul.mosaic.plan import STORABLE, MosaicPlan
 
@@ -43,6 +43,7 @@ def prepare(plan: Plan, inputs: Arrays) -> dict[str, jax.Array]:
 def _prepare(plan: Plan, inputs: Arrays) -> dict[str, jax.Array]:
     problem = plan.problem
     arrays = {name: _factor(plan, inputs, name) for name in ("lhs", *problem.rhs_names)}
+    arrays |= {name: inputs[name] for name in ROWS_OF.values() if name in inputs}
     for name in plan.scaled_at_the_end:
         arrays[f"{name}_scale"] = _by_block(plan, inputs, f"{name}_scale")[:, 0]
     if problem.ragged == "m" and "lhs" in plan.scaled_at_the_end and arrays["lhs_scale"].shape[1] > 1:
