@@ -10,15 +10,14 @@ import itertools
 import json
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pallas_kernels.bench.cases import GROUPS
+from pallas_kernels.bench.cases import GROUPS, PASSES
 from pallas_kernels.bench.race import OURS
 from pallas_kernels.bench.results import Results, Row
 from pallas_kernels.dispatch import registry
-from pallas_kernels.tuner.outcome import three_digits
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("docs/performance.md", "README.md")
@@ -50,11 +49,11 @@ def pages(root: Path) -> dict[Path, str]:
     blocks = {
         "headline": [_headline(results) for results in cards[:1]],
         "summary": [_summary(results) for results in cards],
-        "cases": [_cases(results) for results in cards],
         "drawn": [_drawn(results) for results in load(root, "drawn")],
-        "compile": [_compile_times(calm, cards) for calm in load(root, "compile")],
+        "compile": [_compile_times(results) for results in load(root, "compile")],
         "startup": [_startup(figures) for figures in startup],
         "steps": [_steps(figures) for figures in steps],
+        "accelerated": [_accelerated(figures) for figures in _read(root, "accelerated")],
         "gradients": [_gradients(figures) for figures in gradients],
         "float8": [_float8(figures) for figures in _read(root, "float8")[-1:]],
         "tuner": [_tuner(figures) for figures in tuning],
@@ -110,30 +109,29 @@ def _headline(results: Results) -> str:
     return _table([title, "Against", "Forward", "Forward and backward"], lines)
 
 
+def _ratios(rows: Iterable[Row]) -> dict[str, dict[str, list[float]]]:
+    """By peer and pass, for the rows in which our kernels did all of the work."""
+    found: dict[str, dict[str, list[float]]] = {}
+    for row in rows:
+        others = (name for name in row["contenders"] if name not in (OURS, *row["baseline"]))
+        for name in (row.baseline, *others):
+            if row.is_ours and name and (ratio := row.ratio_to(name)):
+                found.setdefault(registry.peers()[name].about, {}).setdefault(row["pass"], []).append(ratio)
+    return found
+
+
 def _summary(results: Results) -> str:
-    lines = []
-    for title, rows in _sections(results):
-        for pass_name in dict.fromkeys(row["pass"] for row in rows):
-            same = [row for row in rows if row["pass"] == pass_name]
-            if ratios := [row.ratio for row in same if row.ratio and _counts(row)]:
-                figures = (statistics.geometric_mean(ratios), min(ratios), max(ratios))
-                lines.append(
-                    [title, pass_name, f"{len(ratios)} of {len(same)}", *(f"{x:.2f}" for x in figures)]
-                )
-    headings = [results.device_kind, "Pass", "Cases counted", "Geometric mean", "Worst", "Best"]
-    return _table(headings, lines) if lines else ""
+    def cell(ratios: Sequence[float]) -> str:
+        spread = f" (worst of {len(ratios)}: {min(ratios):.2f})" if len(ratios) > 1 else ""
+        return f"**{statistics.geometric_mean(ratios):.2f}**{spread}" if ratios else ""
 
-
-def _cases(results: Results) -> str:
-    parts = [
-        f"### {results.device_kind}",
-        "\n".join(dict.fromkeys(f"- {_setting(row.entry)}" for row in results.rows)),
+    lines = [
+        [title * (index == 0), peer, *(cell(by_pass.get(name, ())) for name in PASSES)]
+        for title, rows in _sections(results)
+        for index, (peer, by_pass) in enumerate(_ratios(rows).items())
     ]
-    headings = ["Case", "Pass", "Ran", "Time µs", "Rate", "Baseline", "Its µs", "Ratio"]
-    headings += ["Error", "Temporary MB", "Compile s", "Other peers, µs"]
-    for title, rows in _sections(results):
-        parts += [f"#### {title}", _table(headings, map(_cells, rows))]
-    return "\n\n".join(parts)
+    table = _table([results.device_kind, "Against", "Forward", "Training"], lines)
+    return _with_settings(table, (row.entry for row in results.rows)) if lines else ""
 
 
 def _drawn(results: Results) -> str:
@@ -156,71 +154,25 @@ def _drawn(results: Results) -> str:
         ],
         ["Ours failed", listed(row for row in results.rows if row.failure)],
     ]
-    settings = dict.fromkeys(_setting(row.entry) for row in results.rows)
-    return "\n\n".join([_table([results.device_kind, "Against stock JAX"], lines), *settings])
+    table = _table([results.device_kind, "Against stock JAX"], lines)
+    return _with_settings(table, (row.entry for row in results.rows))
 
 
-def _setting(entry: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
-    return f"Measured on {entry['date']} at commit `{entry['commit']}`, with {versions}."
+def _with_settings(table: str, entries: Iterable[dict[str, Any]]) -> str:
+    """The result files have the other libraries' versions."""
+    form = "{date} at commit `{commit:.7}` with JAX {versions[jax]}"
+    return f"{table}\n\nMeasured on {', and on '.join(dict.fromkeys(map(form.format_map, entries)))}."
 
 
-def _cells(row: Row) -> list[str]:
-    def pair(field: str, form: str, unit: float = 1) -> str:
-        values = (row.of(name or "").get(field) for name in (OURS, row.baseline))
-        return " / ".join("-" if value is None else format(value / unit, form) for value in values)
-
-    def time(name: str | None) -> str:
-        if microseconds := row.time(name):
-            return f"{microseconds:,.1f} ±{row.of(name or '')['spread'] / 2:.1%}"
-        return (
-            "wrong" if row.of(name or "").get("failure", "").startswith("wrong") else "fails" if name else "-"
-        )
-
-    form = "**{:.2f}**" if row.is_ours else "{:.2f}, not a Pallas kernel"
-    others = [name for name in row["contenders"] if name not in (OURS, row.baseline)]
-    return [
-        row["case"],
-        row["pass"],
-        row.implementations,
-        time(OURS),
-        _rate(row),
-        registry.peers()[row.baseline].about if row.baseline else "none",
-        time(row.baseline),
-        form.format(row.ratio) if row.ratio else "",
-        pair("error", ".0e"),
-        pair("temporary_bytes", ",.0f", 1e6),
-        pair("compile_seconds", ".1f"),
-        "; ".join(f"{registry.peers()[name].about}: {time(name).split()[0]}" for name in others),
-    ]
-
-
-def _rate(row: Row) -> str:
-    """A case that memory bounds is held against the card's own copy speed."""
-    microseconds = row.time(OURS)
-    if not microseconds:
-        return ""
-    if copying := row.entry.get("copy_bytes_per_second"):
-        moved = row["bytes"] / microseconds * 1e6
-        return f"{moved / 1e12:.2f} TB/s, {moved / copying:.0%} of a copy"
-    return f"{three_digits(row['flops'] / microseconds / 1e6)} TFLOP/s"
-
-
-def _compile_times(calm: Results, cards: Sequence[Results]) -> str:
-    """A run with few workers, beside the same cases in the card's main run."""
-    main = {row.key: row for card in cards if card.device_kind == calm.device_kind for row in card.rows}
-    runs = [calm.rows, [main[row.key] for row in calm.rows]]
-
-    def medians(group: str | None = None, pass_name: str | None = None) -> Iterator[str]:
-        for rows in runs:
-            chosen = [row for row in rows if not group or (row["group"], row["pass"]) == (group, pass_name)]
-            yield f"{statistics.median(row.of(OURS)['compile_seconds'] for row in chosen):.1f}"
-
-    kinds = dict.fromkeys((row["group"], row["pass"]) for row in calm.rows)
-    lines = [[f"{GROUPS[group]}, {pass_name}", *medians(group, pass_name)] for group, pass_name in kinds]
-    lines.append([f"All {len(calm.rows)} calls", *medians()])
-    headings = [calm.device_kind, *(f"Median s, {rows[0]['workers']} workers" for rows in runs)]
-    return "\n\n".join([_table(headings, lines), *dict.fromkeys(_setting(row.entry) for row in calm.rows)])
+def _compile_times(results: Results) -> str:
+    lines = []
+    for group, pass_name in dict.fromkeys((row["group"], row["pass"]) for row in results.rows):
+        rows = [row for row in results.rows if (row["group"], row["pass"]) == (group, pass_name)]
+        seconds = [row.of(OURS)["compile_seconds"] for row in rows]
+        figures = statistics.median(seconds), max(seconds)
+        lines.append([f"{GROUPS[group]}, {pass_name}", *(f"{each:.1f}" for each in figures)])
+    table = _table([results.device_kind, "Median s", "Longest s"], lines)
+    return _with_settings(table, (row.entry for row in results.rows))
 
 
 def _startup(figures: dict[str, Any]) -> str:
@@ -240,7 +192,7 @@ def _startup(figures: dict[str, Any]) -> str:
         for name, row in figures["cases"].items()
     ]
     headings = [figures["device_kind"], "Size", "Cores", "First process, ours / stock", "Second process"]
-    return "\n\n".join([_table(headings, rows), *dict.fromkeys(map(_setting, figures["cases"].values()))])
+    return _with_settings(_table(headings, rows), figures["cases"].values())
 
 
 def _steps(figures: dict[str, Any]) -> str:
@@ -260,7 +212,21 @@ def _steps(figures: dict[str, Any]) -> str:
         for name, row in figures["cases"].items()
     ]
     headings = [figures["device_kind"], "Size", "Ours", "Baseline", "Its time and memory", "Ratio"]
-    return "\n\n".join([_table(headings, rows), *dict.fromkeys(map(_setting, figures["cases"].values()))])
+    return _with_settings(_table(headings, rows), figures["cases"].values())
+
+
+def _accelerated(figures: dict[str, Any]) -> str:
+    rows = [
+        [
+            name,
+            f"{statistics.median(row['accelerated']['milliseconds']):.1f}",
+            row["against"],
+            f"**{row['ratio']:.2f}**" if row["agrees"] else "results differ",
+        ]
+        for name, row in figures["cases"].items()
+    ]
+    table = _table([figures["device_kind"], "Accelerated, ms", "Against", "Ratio"], rows)
+    return _with_settings(table, figures["cases"].values())
 
 
 def _gradients(figures: dict[str, Any]) -> str:
@@ -270,15 +236,13 @@ def _gradients(figures: dict[str, Any]) -> str:
         [model, *("{cosine:.5f}, {error:.4f}".format(**row["contenders"][name]) for name in names)]
         for model, row in models.items()
     ]
-    return "\n\n".join(
-        [_table([figures["device_kind"], *names], rows), *dict.fromkeys(map(_setting, models.values()))]
-    )
+    return _with_settings(_table([figures["device_kind"], *names], rows), models.values())
 
 
 def _float8(figures: dict[str, Any]) -> str:
     about = "{model} on {device_kind}, in steps of {batch} by {length} tokens.".format(**figures)
     gap = f"Over the last tenth of them, the loss in FP8 differs by **{figures['gap']:+.2%}**."
-    return f"![The loss of each step]({Path(LOSS_CHART).name})\n\n{about} {gap}\n\n{_setting(figures)}"
+    return _with_settings(f"![The loss of each step]({Path(LOSS_CHART).name})\n\n{about} {gap}", [figures])
 
 
 def _tuner(figures: dict[str, Any]) -> str:
@@ -301,8 +265,8 @@ def _tuner(figures: dict[str, Any]) -> str:
         )
         same = "yes" if second["same_as_explicit"] else "no"
         lines.append(["It lowers to the same program as that config given by hand", same])
-    settings = dict.fromkeys(_setting(figures[part]) for part in ("search", "layer") if part in figures)
-    return "\n\n".join([_table([figures["device_kind"], "Measured"], lines), *settings]) if lines else ""
+    parts = (figures[part] for part in ("search", "layer") if part in figures)
+    return _with_settings(_table([figures["device_kind"], "Measured"], lines), parts) if lines else ""
 
 
 def _preflight(figures: dict[str, Any]) -> str:
@@ -313,18 +277,23 @@ def _preflight(figures: dict[str, Any]) -> str:
         for each in figures["preflight"]["rows"]
     ]
     headings = [figures["device_kind"], "Finding", "Estimated saving µs", "Measured saving µs"]
-    return f"{_table(headings, rows)}\n\n{_setting(figures['preflight'])}"
+    return _with_settings(_table(headings, rows), [figures["preflight"]])
 
 
 def bars(results: Results) -> list[tuple[str, str, dict[str, float]]]:
-    """For the chart: each case's name, its baseline, and its ratio by pass."""
-    found: dict[str, tuple[str, dict[str, float]]] = {}
+    """For the chart: each case's name, its fastest peers, and its ratio by pass."""
+    found: dict[str, dict[str, tuple[str, float]]] = {}
+    peers = registry.peers()
     for row in results.rows:
         is_default = not (row["implementation"] or row["sustained_seconds"] or row["group"] == "models")
-        if is_default and row.ratio and row.baseline and _counts(row):
-            peer = registry.peers()[row.baseline].about
-            found.setdefault(row["case"], (peer, {}))[1][row["pass"]] = round(row.ratio, 2)
-    return [(case, peer, ratios) for case, (peer, ratios) in found.items()]
+        if is_default and row.baseline and _counts(row):
+            rivals = (name for name in row["contenders"] if name != OURS and not peers[name].is_yardstick)
+            ratio, name = min((x, name) for name in (row.baseline, *rivals) if (x := row.ratio_to(name)))
+            found.setdefault(row["case"], {})[row["pass"]] = peers[name].about, round(ratio, 2)
+    return [
+        (case, " / ".join(dict.fromkeys(peer for peer, _ in x.values())), {key: x[key][1] for key in x})
+        for case, x in found.items()
+    ]
 
 
 def chart_digest(results: Results) -> str:
@@ -340,7 +309,7 @@ def draw_chart(results: Results, path: Path) -> None:
     attention = {row["case"] for row in results.rows if row["call"]["op"] == "attention"}
     panels = {
         "Attention": [bar for bar in bars(results) if bar[0] in attention],
-        "Matmul": [bar for bar in bars(results) if bar[0] not in attention],
+        "Products": [bar for bar in bars(results) if bar[0] not in attention],
     }
     height = max(map(len, panels.values()))
     with matplotlib.rc_context({"svg.hashsalt": "speed", "svg.fonttype": "none", "font.size": 9}):
@@ -349,7 +318,7 @@ def draw_chart(results: Results, path: Path) -> None:
             _draw_panel(axes, title, panel, height)
         keys = [Patch(color=colour, label=label) for label, colour, _ in BAR_STYLES.values()]
         figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
-        figure.suptitle(f"Speed as a multiple of the peer's, on {results.device_kind}")
+        figure.suptitle(f"Speed as a multiple of the fastest peer's, on {results.device_kind}")
         figure.savefig(path, metadata={"Date": None, "Creator": None, "Description": chart_digest(results)})
 
 

@@ -65,7 +65,10 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """The baseline's time over ours."""
-        ours, theirs = self.time(OURS), self.time(self.baseline)
+        return self.ratio_to(self.baseline)
+
+    def ratio_to(self, peer: str | None) -> float | None:
+        ours, theirs = self.time(OURS), self.time(peer)
         return theirs / ours if ours and theirs else None
 
     @property

@@ -55,12 +55,10 @@ def project(tmp_path):
 
 def test_only_our_own_kernels_against_others_count(project):
     page = generate.pages(project)[project / "docs/performance.md"]
-    assert "| Plain matmul | forward | 2 of 4 | 2.00 | 1.00 | 4.00 |" in page
+    assert "| Plain matmul | XLA | **2.00** (worst of 2: 1.00) |  |" in page
     assert "| Plain matmul | XLA, with cuBLAS | 2.00 | - |" in generate.pages(project)[project / "README.md"]
-    assert "| Attention variants | forward |" not in page
-    assert "9.00, not a Pallas kernel" in page
-    assert "| tokamax Triton | 15.0 ±1.0% | **1.50** |" in page
-    assert "tokamax Mosaic: wrong" in page
+    assert "| our plain case | **0.90** |  |" in page
+    assert "| tokamax Triton |  | **1.50** |" in page and "tokamax Mosaic" not in page
     assert "| 0.900 (worst 0.900) |" in page
     assert [case for case, *_ in generate.bars(generate.load(project)[0])] == [
         "softcap-8k",
@@ -105,16 +103,21 @@ def test_the_fp8_run_gets_its_gap_and_its_chart(project):
     assert "float8_e4m3fn" in (project / generate.LOSS_CHART).read_text()
 
 
-def test_compile_times_stand_beside_those_of_the_main_run(project):
-    for kind, workers, times in (("compile", 3, (1, 2, 6)), ("speed", 16, (3, 5, 9))):
-        rows = [row(name, "hopper/Any", 10) for name in ("cube-1024", "cube-2048", "gqa-8k:training")]
-        for each, seconds in zip(rows, times, strict=True):
-            each.of(race.OURS)["compile_seconds"], each.entry["workers"] = seconds, workers
-        Results("A card", rows).write(project / f"benchmarks/results/{kind}-card.json")
-    page = generate.pages(project)[project / "docs/performance.md"]
-    assert "| A card | Median s, 3 workers | Median s, 16 workers |" in page
-    assert "| Plain matmul, forward | 1.5 | 4.0 |" in page
-    assert "| All 3 calls | 2.0 | 5.0 |" in page
+def test_compile_times(project):
+    rows = [row(name, "hopper/Any", 10) for name in ("cube-1024", "cube-2048", "gqa-8k:training")]
+    for each, seconds in zip(rows, (1, 2, 6), strict=True):
+        each.of(race.OURS)["compile_seconds"] = seconds
+    Results("A card", rows).write(project / "benchmarks/results/compile-card.json")
+    assert "| Plain matmul, forward | 1.5 | 2.0 |" in generate.pages(project)[project / "docs/performance.md"]
+
+
+def test_the_chart_shows_the_fastest_peer_of_each_pass():
+    rows = [
+        row("gqa-8k:forward", "hopper/Any", 10, cudnn=11, fa3=12, ours_xla=1),
+        row("gqa-8k:training", "hopper/Any", 10, cudnn=14, fa3=13),
+    ]
+    ratios = {"forward": 1.1, "training": 1.3}
+    assert generate.bars(Results("A card", rows)) == [("gqa-8k", "cuDNN / FlashAttention-3", ratios)]
 
 
 def test_the_chart_carries_the_digest_of_its_figures(project):
