@@ -47,5 +47,9 @@ class Program:
     def __call__(self, tensors: Inputs) -> Launched:
         out: Any = self._forward(self._call, tensors)
         varied = {f"d_{name}": x for name, x in tensors.items() if x.requires_grad}
-        gradients = self._torch.autograd.grad(out, [*varied.values()], tensors["cotangent"]) if varied else ()
+        # CUPTI lists kernels by the thread that launched them, which would mix up the calls of a burst.
+        with self._torch.autograd.set_multithreading_enabled(False):
+            gradients = (
+                self._torch.autograd.grad(out, [*varied.values()], tensors["cotangent"]) if varied else ()
+            )
         return Launched({"out": out, **dict(zip(varied, gradients, strict=True))})
