@@ -173,6 +173,11 @@ def bind_on_blocks(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[An
     return bind(equation, arguments)
 
 
+def is_elementwise(equation: core.JaxprEqn) -> bool:
+    """Whether it is one of those that kernels have."""
+    return equation.primitive.name in _NATIVE or equation.primitive.name in _REWRITTEN
+
+
 def unsupported_reason(equation: core.JaxprEqn) -> str | None:
     """Why a kernel cannot apply the equation to blocks, as a phrase without its subject."""
     name = equation.primitive.name
@@ -180,7 +185,7 @@ def unsupported_reason(equation: core.JaxprEqn) -> str | None:
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
     if name in LOOKUPS:
         return "looks up a table by position"
-    if name not in _NATIVE and name not in _REWRITTEN:
+    if not is_elementwise(equation):
         return f"uses the primitive {name!r}"
     if not _is_on_scalars(equation):
         return "computes with arrays, not scalars"

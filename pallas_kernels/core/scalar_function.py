@@ -38,6 +38,10 @@ class ScalarFunction:
         live, _ = partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars), instantiate=True)
         return type(self)(core.ClosedJaxpr(live, self.program.consts))
 
+    def inputs_read(self, *outputs: int) -> list[bool]:
+        """For each input, whether one of these outputs depends on it."""
+        return partial_eval.dce_jaxpr(self.jaxpr, [i in outputs for i in range(len(self.jaxpr.outvars))])[1]
+
     @functools.cached_property
     def unsupported_reason(self) -> str | None:
         """Why `on_blocks` cannot evaluate it, as a phrase without its subject."""

@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 
-from pallas_kernels.backends.mosaic.common import interpreter, ptx
-from pallas_kernels.backends.mosaic.common.indexing import Ref
+from pallas_kernels.backends.mosaic.common import interpreter, layouts, ptx
+from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
 from pallas_kernels.core import compat
 
 NOWHERE = -1
@@ -55,3 +55,34 @@ def scatter(target: Ref, positions: jax.Array, values: jax.Array, layout: Any) -
             )
 
     store(target, positions, values)
+
+
+def scatter_rows(target: Ref, start: Index, stride: int, size: tuple[Index, int], matrix: jax.Array) -> None:
+    """Stores the top left corner of `matrix`, of this `size`, with its rows `stride` elements apart.
+
+    `start` counts the elements of `target`, whatever its shape. It and `stride` are even, and the
+    columns come in eights.
+    """
+    rows, columns = size
+    if interpreter.is_active():
+        plgpu.wait_smem_to_gmem(0)  # It rewrites all of `target`, so no copy may be on its way there.
+        row, column = (layouts.iota((len(matrix), matrix.shape[1]), axis) for axis in (0, 1))
+        positions = jnp.where((row < rows) & (column < columns), start + row * stride + column, target.size)
+        target[...] = target[...].ravel().at[positions].set(matrix, mode="drop").reshape(target.shape)
+        return
+    itemsize = matrix.dtype.itemsize
+
+    def store(_: Any, ref: ir.Value, values: Any, start: ptx.Integer, rows: ptx.Integer) -> None:
+        own_row, own_column = ptx.matrix_position()
+        address = ptx.address(ref) + ptx.wide(start + own_row * stride + own_column) * itemsize
+        for (row, column), pair in zip(ptx.pair_offsets(matrix.shape), values.registers.flat, strict=True):
+            if column < columns:
+                is_inside = own_row + row < rows
+                mgpu.utils.inline_ptx(
+                    f"st.global.b{16 * itemsize} [$0 + {(row * stride + column) * itemsize}], $1;",
+                    ptx.register(address),
+                    ptx.as_integer(pair),
+                    predicate=ptx.register(is_inside),
+                )
+
+    ptx.call(store, refs=[target], matrices=[matrix], indices=[start, rows])

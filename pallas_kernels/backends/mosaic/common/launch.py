@@ -46,7 +46,7 @@ def launch(
     `refs` holds the inputs, the outputs and the `sums` by name. Sums start at zero, any block may add to them
     atomically, and they are returned with the outputs. `scratch` is any pytree of shared memory and barriers.
     `updates` are arrays that the kernel changes in place. They are in `refs`, and are returned, by name too.
-    A kernel that `scatters` may write its outputs with `gather_scatter.scatter`.
+    A kernel that `scatters` may write its outputs and updates with `gather_scatter`.
     A kernel with one consumer may reduce across its warps, through `reduction_bytes` more of shared memory.
     One that `approximates` has the hardware's `exp2`, `tanh` and the like. Users' functions get `exact_math`.
     """
@@ -55,7 +55,9 @@ def launch(
     # The interpreter has no atomics, so there each warpgroup adds to a copy of its own.
     copies = (blocks, warpgroups) if chip.interpreted else ()
     totals = {key: jax.new_ref(jnp.zeros((*copies, *x.shape), x.dtype)) for key, x in (sums or {}).items()}
-    updated = {key: jax.new_ref(x) for key, x in (updates or {}).items()}
+    before = dict(updates or {}) if scatters and chip.interpreted else {}
+    totals |= {key: jax.new_ref(jnp.broadcast_to(x, (*copies, *x.shape))) for key, x in before.items()}
+    updated = {key: jax.new_ref(x) for key, x in (updates or {}).items() if key not in before}
 
     def kernel(*arguments: Any) -> None:
         *refs, allocated = arguments
@@ -85,8 +87,17 @@ def launch(
             reduction_scratch_bytes=reduction_bytes,
         ),
     )(*inputs.values())
-    summed = {key: jax.freeze(ref).sum((0, 1)) if copies else jax.freeze(ref) for key, ref in totals.items()}
+    summed = {key: jax.freeze(ref) for key, ref in totals.items()}
+    summed = {key: _joined(x, before.get(key)) if copies else x for key, x in summed.items()}
     return dict(zip(outputs, results, strict=True)) | summed | jax.tree.map(jax.freeze, updated)
+
+
+def _joined(copies: jax.Array, before: jax.Array | None) -> jax.Array:
+    """The sum of the warpgroups' copies. Those of an update count only where they were written."""
+    if before is None:
+        return copies.sum((0, 1))
+    is_written = (copies != before) & ~(jnp.isnan(copies) & jnp.isnan(before))
+    return jnp.where(is_written.any((0, 1)), copies.sum((0, 1), where=is_written), before)
 
 
 def scratch_bytes(scratch: Mapping[str, Any] | Any) -> int:

@@ -46,7 +46,7 @@ def carried[T](arrays: T, layout: Any = UNPAIRED) -> T:
     return jax.tree.map(lambda x: plgpu.layout_cast(x, layout) if x.ndim == 2 else x, arrays)
 
 
-def iota(shape: tuple[int, int], axis: int) -> jax.Array:
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 

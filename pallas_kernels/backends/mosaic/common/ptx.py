@@ -1,5 +1,6 @@
 """Per-thread integer arithmetic and inline PTX, for use inside `plgpu.inline_mgpu`."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,6 +69,10 @@ def thread() -> Integer:
     return integer(mgpu.thread_idx()) & 127
 
 
+def lane() -> Integer:
+    return thread() & 31
+
+
 def matrix_position() -> tuple[Integer, Integer]:
     """The row and column of the thread's first element in `layouts.MATRIX`."""
     index = thread()
@@ -84,6 +89,14 @@ def address(ref: ir.Value) -> Integer:
     """The address of the first element: 32 bits in shared memory, and 64 in global memory."""
     bits = 32 if mgpu.utils.is_smem_ref(ref.type) else 64
     return integer(llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref)))
+
+
+def row_offset(array: Ref, indices: Sequence[Integer]) -> Integer:
+    """In bytes, of the place that these indices have along the first axes."""
+    offset = wide(indices[0])
+    for index, size in zip(indices[1:], array.shape[1:], strict=False):
+        offset = offset * size + wide(index)
+    return offset * (math.prod(array.shape[len(indices) :]) * array.dtype.itemsize)
 
 
 def emit(

@@ -26,7 +26,7 @@ DEPTH = 32
 """`unpack` takes multiples of this many k."""
 
 _PITCH = COLUMNS + 8  # Padding spreads the rows of the transposing buffer over the banks.
-_AND_OR, _AND_XOR = 0xEA, 0x6A  # Truth tables for lop3.
+_AND_OR, _AND_XOR, _SELECT = 0xEA, 0x6A, 0xD8  # Truth tables for lop3.
 _ROWS_OF_A_THREAD = tuple(itertools.product(range(2), range(2)))  # (band of 64 rows, half of a warp's 16)
 
 type Pairs = Iterator[tuple[tuple[int, int, int], tuple[Any, int]]]
@@ -46,7 +46,8 @@ class Packing:
 
     @property
     def block_k(self) -> int:
-        return 1024 // self.bits
+        """Four-bit floats come with many scales, so shorter steps leave room for enough stages."""
+        return 128 if self.dtype == jnp.float4_e2m1fn and not self.k_is_minor else 1024 // self.bits
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,8 +78,11 @@ class Packing:
             return scales[...]
 
         def load(ref: ir.Value) -> Any:
-            places = [ptx.address(ref) + self._column(*row) * 4 for row in _ROWS_OF_A_THREAD]
-            return [ptx.emit("ld.shared.b32 $0, [$1];", place, results=[32])[0] for place in places]
+            count = 1 if self.k_is_minor else 16 // self.bits  # So many of a thread's rows are neighbours.
+            words = ", ".join(f"${i}" for i in range(count))
+            text = f"ld.shared{f'.v{count}' * (count > 1)}.b32 {{{words}}}, [${count}];"
+            places = [ptx.address(ref) + self._column(*row) * 4 for row in _ROWS_OF_A_THREAD[::count]]
+            return [word for place in places for word in ptx.emit(text, place, results=[32] * count)]
 
         return ptx.load(load, (COLUMNS,), jnp.float32, layouts.PER_ROW, refs=[scales])
 
@@ -143,7 +147,7 @@ class Packing:
                 for i in range(per_half):
                     band, half = _ROWS_OF_A_THREAD[unit * per_half + i]
                     if self.bits == 4:
-                        pair = ptx.integer(word) >> 8 * band, 4 * half
+                        pair = word, 8 * band + 4 * half
                     else:
                         pair = self._bytes(word, 0, i, i + 2), 0
                     yield (band, k + 8 * group, half), pair
@@ -157,13 +161,15 @@ class Packing:
             start = base + self._swizzled(self._column(band, half) * self.row_bytes + first * self.bits // 8)
             words = ptx.emit("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", start, results=[32] * 4)
             if self.bits == 4:
-                pairs = [self._bytes(word, ptx.integer(word) >> 4, place, place + 4) for word in words]
+                pairs = [self._bytes(ptx.integer(word) << 4, word, place, place + 4) for word in words]
             else:
                 pairs = [
                     self._bytes(low, high, 2 * place, 2 * place + 1)
                     for low, high in itertools.batched(words, 2)
                 ]
-            yield from (((band, first + 8 * group, half), (pair, 0)) for group, pair in enumerate(pairs))
+            yield from (
+                ((band, first + 8 * group, half), (pair, 8 - self.bits)) for group, pair in enumerate(pairs)
+            )
 
 
 def allocate_transposed(count: int, tokens: int) -> Any:
@@ -199,6 +205,9 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype) -> 
     def power_of_two(exponent: int, sign: int = 0) -> str:
         return both(sign << 15 | (exponent + bias) << mantissa)
 
+    is_short_cut = source == jnp.float4_e2m1fn and target == jnp.bfloat16
+    if first_bit >= 8 and not is_short_cut:
+        word, first_bit = ptx.integer(word) >> 8, first_bit - 8
     if jnp.issubdtype(source, jnp.integer):
         # A float's lowest eight bits count evenly from zero, so a code there is already a tiny number, once
         # flipping its sign bit has made it positive. The largest factor leaves it 2 ** (mantissa - 1) short.
@@ -208,6 +217,13 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype) -> 
             mov.b32 y, {power_of_two(bias - first_bit)};
             mov.b32 z, {power_of_two(bits - mantissa, sign=1) if is_signed else both(0)};
             fma.rn.{pair} $0, x, y, z;"""
+    elif is_short_cut:
+        # As below, but one select moves the signs of both codes of a byte six bits from their other bits.
+        whole = ptx.integer(word)
+        others, signs = (whole >> 6, whole) if first_bit >= 8 else (whole << 2, whole << 8)
+        text = f"lop3.b32 $0, $1, $2, {both(0x8800)}, {_SELECT};"
+        word = ptx.integer(ptx.emit(text, others, signs, results=[32], pure=True)[0]) << 4 - first_bit % 8
+        body = f"and.b32 x, $1, {both(0x81C0)}; mov.b32 y, {power_of_two(bias - 1)}; mul.rn.{pair} $0, x, y;"
     elif source == jnp.float4_e2m1fn:
         # Its exponent becomes the bottom of the float's, and a product makes up for the larger bias.
         body = f"""shl.b32 x, $1, {mantissa - 1 - first_bit};

@@ -44,6 +44,7 @@ _ARRIVE = """{
     elect.sync _|elected, 0xffffffff;
     @elected mbarrier.arrive.shared::cta.b64 _, [$0];
 }"""
+_ARRIVE_AFTER_COPIES = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
 _ARRIVE_IN_CLUSTER = """{
     .reg .pred signals;
     .reg .b32 remote;
@@ -75,12 +76,13 @@ class ClusterPipeline:
             barriers = (filled, plgpu.Barrier(num_arrivals=readers, num_barriers=stages))
         return cls(barriers, stages, readers, cluster)
 
-    def initialise(self) -> None:
-        """Every thread of the cluster calls this before anything else."""
+    def initialise(self, copying_threads: int = 0) -> None:
+        """Every thread of the cluster calls this first. So many of a block's will `copy` into each item."""
         if interpreter.is_active():
             return
         in_cluster = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
-        arrivals = [1] * self.stages + [self.readers * WARPGROUP_WARPS * self.cluster] * self.stages
+        arrivals = [1 + copying_threads] * self.stages
+        arrivals += [self.readers * WARPGROUP_WARPS * self.cluster] * self.stages
         lines = (f"@first mbarrier.init.shared::cta.b64 [$0 + {8 * i}], {n};" for i, n in enumerate(arrivals))
         text = _INITIALISE.format(
             barriers="".join(lines), synchronise=in_cluster if self.cluster > 1 else "bar.sync 0;"
@@ -102,6 +104,12 @@ class ClusterPipeline:
         ptx.run(_EXPECT, sum(box.bytes for box in wanted), at=filled)
         for box in wanted:
             copies.load(box, filled)
+
+    def copy(self, item: Index, start: Callable[[Index], None]) -> None:
+        """Another warp waits for the item's slot, and adds to it by the `cp.async` of `start(slot)`."""
+        slot = self._wait_until_empty(item)
+        start(slot)
+        ptx.run(_ARRIVE_AFTER_COPIES, at=self.barriers.at[_FILLED, slot])
 
     def close(self, items: Index) -> None:
         """The producer waits until its `items` are released, or the other block could signal a dead one."""

@@ -47,7 +47,7 @@ def zero(sums: Ref, corner: tuple[Index, Index, Index], rows: int) -> None:
 
     def clear(_: Any, ref: ir.Value, *indices: ptx.Integer) -> None:
         *start, step = indices
-        own = _row_address(ref, sums, start) + ptx.wide(step * (stride * _STORES_AT_ONCE) + _lane() * 16)
+        own = _row_address(ref, sums, start) + ptx.wide(step * (stride * _STORES_AT_ONCE) + ptx.lane() * 16)
         for i in range(_STORES_AT_ONCE):
             ptx.emit(f"st.global.v4.b32 [$0 + {i * stride}], {{0, 0, 0, 0}};", own)
 
@@ -72,10 +72,13 @@ def narrow(
 
     def run(_: Any, source: ir.Value, sink: ir.Value, *indices: ptx.Integer) -> None:
         (batch, head, row), share = indices, rows * columns * 4 // lanes.COUNT
-        wanted = _row_address(source, sums, indices) + ptx.wide(_lane() * share)
+        wanted = _row_address(source, sums, indices) + ptx.wide(ptx.lane() * share)
         for offset in range(0, share, CHUNK_BYTES):
             ptx.emit(f"prefetch.global.L2 [$0 + {offset}];", wanted)
-        row, column = row + (_lane() >> (row_lanes.bit_length() - 1)), (_lane() & (row_lanes - 1)) * _FLOATS
+        row, column = (
+            row + (ptx.lane() >> (row_lanes.bit_length() - 1)),
+            (ptx.lane() & (row_lanes - 1)) * _FLOATS,
+        )
         read_at = _row_address(source, sums, (batch, head, row)) + ptx.wide(column.min(columns - _FLOATS) * 4)
         write_at = _row_address(sink, target, (batch, row, head)) + ptx.wide(column * 2)
         ptx.emit(text, read_at, write_at, (column < width).select(length - row, ptx.integer(ptx.register(0))))
@@ -101,11 +104,5 @@ def _narrowing(sums: Ref, target: Ref, rows: int, scale: float, in_flight: int, 
     )
 
 
-def _lane() -> ptx.Integer:
-    return ptx.thread() & (lanes.COUNT - 1)
-
-
 def _row_address(ref: ir.Value, array: Ref, indices: Any) -> ptx.Integer:
-    first, second, third = map(ptx.wide, indices)
-    row = (first * array.shape[1] + second) * array.shape[2] + third
-    return ptx.address(ref) + row * (array.shape[3] * array.dtype.itemsize)
+    return ptx.address(ref) + ptx.row_offset(array, indices)

@@ -17,16 +17,22 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.backends.mosaic.common import interpreter, layouts, ptx
-from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
+from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_THREADS, Index, Ref
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 
 CHUNK_BYTES = 128
 SWIZZLE = (plgpu.SwizzleTransform(CHUNK_BYTES),)  # type: ignore[abstract]
 SWIZZLED = plgpu.RefType(SWIZZLE)
 _UNSWIZZLED = 16
+_BITS_BETWEEN = """{
+    .reg .b32 low, high;
+    max.s32 low, $1, 0; shl.b32 low, 0xffffffff, low;
+    max.s32 high, $2, 0; shl.b32 high, 0xffffffff, high;
+    xor.b32 $0, low, high;
+}"""
 
 
 def chunk_width(dtype: DTypeLike) -> int:
@@ -103,15 +109,20 @@ class Tile:
         if not interpreter.is_active():
             plgpu.commit_smem_to_gmem_group()
 
-    def add_to(self, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
-        """Like `store`, but adds atomically. No chunk may lie partly outside `target`."""
+    def add_to(
+        self, target: Ref, index: tuple[Index, ...], *, rows_axis: int, replaces: jax.Array | None = None
+    ) -> None:
+        """Adds atomically, unless it `replaces` as `store` does. No chunk may lie partly outside it."""
         for number, (chunk, window) in enumerate(self._windows(target, index, rows_axis)):
             if interpreter.is_active():
                 inside = index[-1] + number * chunk_width(self.dtype) < target.shape[-1]
                 inside &= index[rows_axis] < target.shape[rows_axis]
-                pl.when(inside)(functools.partial(add_in_place, window, chunk[...]))
-            else:
+                pl.when(inside)(functools.partial(_add_or_replace, window, chunk[...], replaces))
+            elif replaces is None:
                 plgpu.copy_smem_to_gmem(chunk, window, commit_group=False, reduction_op="add")
+            else:  # Predicated, because a branch would make ptxas wait for the wgmmas in flight.
+                plgpu.copy_smem_to_gmem(chunk, window, replaces, commit_group=False)
+                plgpu.copy_smem_to_gmem(chunk, window, ~replaces, commit_group=False, reduction_op="add")
         if not interpreter.is_active():
             plgpu.commit_smem_to_gmem_group()
 
@@ -142,12 +153,15 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.MATRIX))
         def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
-            registers.store_tiled(_as_tiled(ref, transpose), swizzle=CHUNK_BYTES)
+            if transpose or self.dtype.itemsize != 2:
+                registers.store_tiled(_as_tiled(ref, transpose), swizzle=CHUNK_BYTES)
+            else:
+                _store_matrices(ref, registers, chunk_rows=self.buffer.shape[2])
 
         store(chunks, value)
 
-    def keep_rows(self, first: jax.Array, stop: jax.Array) -> None:
-        """Zeroes the rows outside [first, stop). Call `plgpu.commit_smem` before anything reads them."""
+    def keep_rows(self, first: jax.Array, stop: jax.Array, *, threads: int = WARPGROUP_THREADS) -> None:
+        """The first `threads` zero the rows outside [first, stop). A fence must follow before wgmma."""
         chunks = self.chunks(self.columns)
         if interpreter.is_active():
             row = jax.lax.broadcasted_iota(jnp.int32, chunks.shape, 1)
@@ -156,10 +170,10 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(SWIZZLED, layouts.SCALAR, layouts.SCALAR))
         def clear(_: Any, ref: Any, low: mgpu.FragmentedArray, high: mgpu.FragmentedArray) -> None:
-            # The swizzle stays within a row. Eight threads take one, and the warpgroup sixteen at a time.
+            # The swizzle stays within a row. Eight threads take one.
             thread = ptx.thread()
             address = ptx.register(thread * 16 + ptx.address(ref))
-            for chunk, band in itertools.product(range(chunks.shape[0]), range(0, self.rows, 16)):
+            for chunk, band in itertools.product(range(chunks.shape[0]), range(0, self.rows, threads // 8)):
                 row, offset = (thread >> 3) + band, (chunk * self.buffer.shape[2] + band) * CHUNK_BYTES
                 mgpu.utils.inline_ptx(
                     f"st.shared.v4.b32 [$0 + {offset}], {{0, 0, 0, 0}};",
@@ -168,6 +182,33 @@ class Tile:
                 )
 
         clear(chunks, first, stop)
+
+    def keep_columns(self, first: Index, stop: Index) -> None:
+        """The same for the columns of one chunk of bytes, whose rows are a multiple of 16."""
+        chunks = self.chunks(self.columns)
+        if interpreter.is_active():
+            column = jax.lax.broadcasted_iota(jnp.int32, chunks.shape, 2)
+            chunks[...] = jnp.where(
+                (first <= column) & (column < stop), chunks[...], jnp.zeros((), self.dtype)
+            )
+            return
+
+        def clear(_: Any, ref: Any, low: ptx.Integer, high: ptx.Integer) -> None:
+            # Eight threads take a row. The swizzle gives a thread the same 16 columns in each of its rows.
+            thread = ptx.thread()
+            address, column = thread * 16 + ptx.address(ref), ((thread ^ thread >> 3) & 7) * 16
+            bits = [((low - column - x) * 8, (high - column - x) * 8) for x in range(0, 16, 4)]
+            masks = [ptx.emit(_BITS_BETWEEN, *each, results=[32], pure=True)[0] for each in bits]
+            places = [f"+ {band * CHUNK_BYTES}" for band in range(0, self.rows, 16)]
+            rows = [
+                ptx.emit(f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4 {x}];", address, results=[32] * 4)
+                for x in places
+            ]
+            for place, words in zip(places, rows, strict=True):
+                kept = map(arith.andi, words, masks)
+                ptx.emit(f"st.shared.v4.b32 [$0 {place}], {{$1, $2, $3, $4}};", address, *kept)
+
+        ptx.call(clear, transformed=[(chunks, SWIZZLED)], indices=[first, stop])
 
     def read(self) -> jax.Array:
         """Loads whole chunks into registers.
@@ -244,6 +285,24 @@ def add_in_place(target: Ref, value: jax.Array) -> None:
             mgpu.utils.inline_ptx("red.relaxed.gpu.global.add.v2.f32 [$0], {$1, $2};", pointer, *pair)
 
     add(target, value)
+
+
+def _store_matrices(chunks: Any, matrix: mgpu.FragmentedArray, chunk_rows: int) -> None:
+    """stmatrix for 16 bits. Mosaic's general store emits the same, but takes five times as long to lower."""
+    thread = ptx.thread()
+    own = ptx.address(chunks) + ((thread >> 1 & 48) + (thread & 15)) * CHUNK_BYTES
+    own += ((thread >> 4 & 1) ^ (thread & 7)) * 16
+    addresses = [own ^ first for first in range(0, CHUNK_BYTES, 32)]
+    corners = ptx.pair_offsets(matrix.shape)[::4]
+    for (row, column), pairs in zip(corners, itertools.batched(matrix.registers.flat, 4), strict=True):
+        chunk, within = divmod(2 * column, CHUNK_BYTES)
+        place = f"[$0 + {(chunk * chunk_rows + row) * CHUNK_BYTES}]"
+        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {place}, {{$1, $2, $3, $4}};"
+        ptx.emit(text, addresses[within // 32], *map(ptx.as_integer, pairs))
+
+
+def _add_or_replace(target: Ref, value: jax.Array, replaces: jax.Array | None) -> None:
+    target[...] = value + (target[...] if replaces is None else jnp.where(replaces, 0, target[...]))
 
 
 def _as_tiled(chunks: Any, transpose: bool) -> Any:
