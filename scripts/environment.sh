@@ -32,15 +32,6 @@ cuda_extra() {
     fi
 }
 
-# Prints the extras $1 of NVIDIA cards. Any but Hopper also needs a JAX that can still lower to Triton.
-card_extras() {
-    if [[ -n $1 ]] && grep -qv '^9\.0' <<<"$(query_cards compute_cap)"; then
-        echo "$1,triton"
-    else
-        echo "$1"
-    fi
-}
-
 find_python() {
     local candidate
     for candidate in python3 python3.{12..16} python \

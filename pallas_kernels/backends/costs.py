@@ -12,7 +12,6 @@ from pallas_kernels.core.chip import KIB, Chip
 
 _SMALLEST_BLOCK = 16  # that tensor cores take
 _REGISTERS = 255
-_COMFORTABLE_REGISTERS = 224  # by the estimate, beyond which ptxas starts to spill
 _SPILL_SLOWDOWN = 8  # when blocks alone overflow the registers: ptxas may then keep only 32 of them
 # Rates of one core:
 _CACHE_BYTES_PER_SECOND = 60e9
@@ -52,6 +51,8 @@ class Loop:
     """Elementwise operations in one step, between its products."""
     warp_words: float = 0
     """The registers that one warp needs at once, where warps hold copies of the same blocks."""
+    comfortable_registers: int = 224
+    """By the estimate. Beyond it, ptxas starts to spill inside the loop."""
 
     def registers(self, chip: Chip) -> float:
         """Registers per thread, with some for addresses."""
@@ -80,7 +81,7 @@ class Loop:
         # Programs that share a core fill each other's gaps, but never all of them.
         busy = max(multiplying, reading, others) + (multiplying + reading + others) / 4
         step = max(occupancy * busy, busy + others + waiting) + waiting / 4
-        step *= max(1, registers / _COMFORTABLE_REGISTERS) ** 3
+        step *= max(1, registers / self.comfortable_registers) ** 3
         if (overflow := self.warp_words / warp_size(chip) / _REGISTERS) > 1:
             step *= _SPILL_SLOWDOWN * overflow**3
 

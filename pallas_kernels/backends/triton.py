@@ -44,6 +44,11 @@ _PASSES = {
 """The algorithms for float32 that Triton lowers, with their cost in 16-bit products."""
 
 
+def is_superseded(chip: Chip) -> bool:
+    """On NVIDIA cards it gets only what "ampere" refuses, so that a newer JAX changes little there."""
+    return chip.capability >= 80
+
+
 def runs_ptx(chip: Chip) -> bool:
     return chip.platform == "cuda" and not chip.interpreted
 

@@ -35,21 +35,21 @@ def run(tmp_path):
     [
         ("580.65.06", "9.0", "cuda13"),
         ("570.1", "9.0", "cuda12"),
-        ("580.65.06", "7.5", "cuda13,triton"),
-        ("580.65.06", "10.0", "cuda13,triton"),
-        ("580.65.06", "7.0", "cuda12,triton"),
-        ("580.65.06", "6.1", "cuda12,triton"),
+        ("580.65.06", "7.5", "cuda13"),
+        ("580.65.06", "10.0", "cuda13"),
+        ("580.65.06", "7.0", "cuda12"),
+        ("580.65.06", "6.1", "cuda12"),
         ("580.65.06", "9.0 9.0", "cuda13"),
-        ("580.65.06", "9.0 7.0", "cuda12,triton"),
+        ("580.65.06", "9.0 7.0", "cuda12"),
     ],
 )
 def test_the_extras_fit_the_card(run, driver, capability, extras):
     card = f"case $1 in *driver_version) echo {driver};; *) printf '%s\\n' {capability};; esac"
-    assert run('card_extras "$(cuda_extra)"', nvidia_smi=card).stdout.strip() == extras
+    assert run("cuda_extra", nvidia_smi=card).stdout.strip() == extras
 
 
 def test_a_machine_without_a_working_driver_gets_no_extras(run):
-    result = run('card_extras "$(cuda_extra)"', nvidia_smi="echo NVIDIA-SMI has failed; exit 9")
+    result = run("cuda_extra", nvidia_smi="echo NVIDIA-SMI has failed; exit 9")
     assert (result.returncode, result.stdout.strip()) == (0, "")
 
 

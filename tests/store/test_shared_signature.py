@@ -94,7 +94,6 @@ def test_a_program_with_both_calls_needs_one_search(fake):
     assert blocks() == [64, 1]
 
 
-@pytest.mark.triton
 def test_attention_on_an_a100(monkeypatch, caplog):
     monkeypatch.setattr(compat, "has_cudnn", lambda: True)
     x = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.bfloat16)
@@ -105,12 +104,12 @@ def test_attention_on_an_a100(monkeypatch, caplog):
 
     with offline.pretending("A100"):
         (request,) = program.requests(calls[0], x)
-        cudnn, triton = request.contenders
-        config, sizes = lookup.knobs(request.configs(triton)[1]), request.problem.signature()
+        cudnn, ampere = request.contenders
+        config, sizes = lookup.knobs(request.configs(ampere)[1]), request.problem.signature()
         theirs = Choice(kernel=cudnn.name, version=cudnn.version, config={}, microseconds=5)
-        ours = Choice(kernel=triton.name, version=triton.version, config=config, microseconds=8)
+        ours = Choice(kernel=ampere.name, version=ampere.version, config=config, microseconds=8)
         found = result(1, device_kind=request.chip.kind, operation="attention", signature=sizes)
-        for choices, raced in [((theirs, ours), None), ((ours,), (triton.name,))]:
+        for choices, raced in [((theirs, ours), None), ((ours,), (ampere.name,))]:
             folders.user().save([dataclasses.replace(found, choices=choices, raced=raced)])
-            assert chosen() == [("cudnn", {"forward": {}}), ("triton", {"forward": config})]
+            assert chosen() == [("cudnn", {"forward": {}}), ("ampere", {"forward": config})]
     assert not caplog.records

@@ -164,14 +164,16 @@ def absent_gpus(chip="H100", count=1):
     ).devices
 
 
-def compile_for_gpu(fn, *args, chip="H100"):
+def compile_for_gpu(fn, *args, chip="H100", owns_process=False):
     """Compiles `fn` down to machine code. Arguments may be abstract, or for sm_90 sharded over `absent_gpus`.
 
-    Mosaic keeps a process's first architecture, so any other than sm_90 is compiled by a new process.
+    Mosaic keeps a process's first architecture, so any other than sm_90 is compiled by a new process,
+    unless it `owns_process`.
     """
     chip = _as_chip(chip)
     lowered = lower_on_absent_gpu(fn, *args, chip=chip)
-    report = _compile(lowered) if chip.architecture == "sm_90" else _compile_in_new_process(lowered, chip)
+    stays = owns_process or chip.architecture == "sm_90"
+    report = _compile(lowered) if stays else _compile_in_new_process(lowered, chip)
     shared_bytes = [kernel.shared_bytes for kernel in mosaic_kernels(lowered)]
     assert max(shared_bytes, default=0) <= chip.scratch_bytes, f"{shared_bytes=} on {chip.kind}"
     return dataclasses.replace(report, shared_bytes=shared_bytes)

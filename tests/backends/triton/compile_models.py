@@ -53,8 +53,8 @@ def check(problem, chip):
     assert not HOPPER_ONLY.search(ptx), "a Hopper instruction"
 
 
-def outcome(problem, chip):
-    if not eligible(problem, chip, "triton"):
+def outcome(problem, chip, implementation, check):
+    if not eligible(problem, chip, implementation):
         return f"left to {choose(problem, chip).kernel.implementation}"
     try:
         check(problem, chip)
@@ -63,8 +63,8 @@ def outcome(problem, chip):
     return "compiled" if chip.platform == "cuda" else "lowered"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(implementation="triton", check=check, about=__doc__):
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("chip", type=named)
     parser.add_argument("names", nargs="*", choices=MODELS)
     parser.add_argument("--sample", action="store_true", help="only a few models")
@@ -72,7 +72,10 @@ def main():
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
     failed = False
     for name in options.names or (SAMPLE if options.sample else MODELS):
-        outcomes = [f"{each.pass_name} {outcome(each, options.chip)}" for each in problems(name)]
+        outcomes = [
+            f"{each.pass_name} {outcome(each, options.chip, implementation, check)}"
+            for each in problems(name)
+        ]
         print(f"{name} on {options.chip.architecture}: {', '.join(outcomes)}", flush=True)
         failed |= any("FAILED" in each for each in outcomes)
     raise SystemExit(failed)

@@ -34,32 +34,20 @@ def run_python(*arguments):
     return result
 
 
-@pytest.mark.cuda_plugin
 @pytest.mark.parametrize(
     ("chip", "model", "implementation"),
-    [
-        ("H100", "gpt-2", "triton"),
-        ("H100", "llama-3", "hopper"),
-        ("A100", "llama-3-128k", "triton"),
-        ("A100", "llama-3", "triton"),
-        ("A100", "llama-3-logits", "xla"),
-        ("L4", "llama-3-mlp", "xla"),
-        ("L4", "qwen-3-experts", "triton"),
-        ("MI300X", "vit", "triton"),
-        ("T4", "llama-3", "xla"),
-    ],
+    [("MI300X", "vit", "triton"), ("MI300X", "llama-3-mlp", "xla"), ("A100", "gemma-4", "triton")],
 )
-def test_the_library_keeps_what_it_does_well(chip, model, implementation):
-    assert {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)} == {
-        implementation
-    }
+def test_it_is_the_default_on_amd_and_for_what_ampere_refuses(chip, model, implementation):
+    chosen = {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)}
+    assert chosen == {implementation}
 
 
 @pytest.mark.quick
 @pytest.mark.cuda_plugin
 def test_a_mask_of_one_block_compiles():
     def step(x, mask):
-        return jax.grad(lambda x: pk.flash_attention(x, x, x, mask=mask).sum())(x)
+        return jax.grad(lambda x: pk.flash_attention(x, x, x, mask=mask, implementation="triton").sum())(x)
 
     arguments = jax.ShapeDtypeStruct((2, 6, 4, 16), "float32"), jax.ShapeDtypeStruct((2, 1, 6, 6), "bool")
     assert "triton" in compile_for_gpu(step, *arguments).hlo
@@ -76,10 +64,12 @@ def test_only_a_real_fall_warns(caplog):
 @pytest.mark.parametrize(
     ("chip", "models"),
     [
-        pytest.param("A100", ["llama-3-decoding", "qwen-3-experts"], marks=pytest.mark.cuda_plugin),
+        pytest.param(
+            "A100", ["llama-3-decoding", "qwen-3-experts"], marks=[pytest.mark.cuda_plugin, pytest.mark.slow]
+        ),
         pytest.param("L4", ["gemma-2"], marks=[pytest.mark.cuda_plugin, pytest.mark.quick]),
         pytest.param("B200", ["t5"], marks=[pytest.mark.cuda_plugin, pytest.mark.slow]),
-        pytest.param("RTX PRO 6000", ["gpt-2"], marks=pytest.mark.cuda_plugin),
+        pytest.param("RTX PRO 6000", ["gpt-2"], marks=[pytest.mark.cuda_plugin, pytest.mark.slow]),
         ("MI300X", [*SAMPLE, "gpt-2"]),
     ],
 )
@@ -126,8 +116,10 @@ def test_default_attention_configs_spill_less_than_a_threads_registers(chip, hea
 @pytest.mark.cuda_plugin
 @pytest.mark.slow
 def test_float32_experts_without_tensor_cores_spill_less_than_a_threads_registers():
+    product = functools.partial(pk.ragged_dot, precision="highest", implementation="triton")
+
     def step(x, w, sizes):
-        out, pull_back = jax.vjp(lambda w: pk.ragged_dot(x, w, sizes, precision="highest"), w)
+        out, pull_back = jax.vjp(lambda w: product(x, w, sizes), w)
         return out, pull_back(out)
 
     factors = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((65536, 512), (8, 512, 256)))

@@ -24,15 +24,15 @@ def _without_lowering(monkeypatch):
     monkeypatch.setattr(triton, "plt", compat.triton_lowering())
 
 
-@pytest.mark.parametrize(
-    ("chip", "model"), [("MI300X", "vit"), ("A100", "qwen-3-experts"), ("H100", "gpt-2")]
-)
+@pytest.mark.parametrize(("chip", "model"), [("MI300X", "vit"), ("MI300X", "qwen-3-experts")])
 def test_calls_fall_back_and_name_the_fix(chip, model, caplog):
     assert {choose(problem, named(chip)).kernel.implementation for problem in problems(model)} == {"xla"}
     assert ADVICE in caplog.text
 
 
-@pytest.mark.parametrize(("chip", "model"), [("CPU", "vit"), ("H100", "llama-3"), ("L4", "llama-3-mlp")])
+@pytest.mark.parametrize(
+    ("chip", "model"), [("CPU", "vit"), ("H100", "gpt-2"), ("A100", "qwen-3-experts"), ("L4", "llama-3-mlp")]
+)
 def test_calls_that_would_not_use_it_hear_nothing(chip, model, caplog):
     for problem in problems(model):
         assert not choose(problem, named(chip)).refusals
@@ -50,4 +50,4 @@ def test_naming_it_raises_with_the_fix(operation, operands):
 def test_an_older_jax_is_not_advised_where_it_would_not_help():
     (problem, *_) = problems("vit")
     wide = problem.with_operands({name: x.update(dtype="float64") for name, x in problem.operands})
-    assert "not float64" in dict(choose(wide, named("L4")).refusals)["triton"]
+    assert "not float64" in dict(choose(wide, named("MI300X")).refusals)["triton"]

@@ -9,7 +9,6 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.core.chip import named
-from pallas_kernels.dispatch.choice import eligible
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.matmul.ampere import mainloop
 from pallas_kernels.ops.matmul.ampere.configs import plan_for
@@ -98,13 +97,6 @@ def test_every_config_fits_in_shared_memory(name):
     configs = [*KERNEL.configs(problem, chip), *KERNEL.other_configs(problem, chip, {"stages": 9})]
     needs = [scratch_bytes(mainloop.allocate(plan_for(problem, config, chip))) for config in configs]
     assert chip.scratch_bytes // 2 < max(needs) <= chip.scratch_bytes
-
-
-@pytest.mark.parametrize("chip", ["A100", "H100"])
-def test_it_runs_only_when_it_is_named(chip):
-    problem = default_for(chip, *CALLS["ragged-decoding"]()).problem
-    assert KERNEL not in eligible(problem, named(chip))
-    assert eligible(problem, named(chip), "ampere") == [KERNEL]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1024, 16384), (100, 512, 65536), (256, 256, 65536)])

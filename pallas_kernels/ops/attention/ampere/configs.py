@@ -27,6 +27,8 @@ type Shape = tuple[int, int, int, int]
 
 _MOST_REGISTERS = 280
 """By the estimate. Beyond it, a kernel spills kilobytes."""
+_STAGE_COST = 0.06
+"""Beside the reads of a step: with more stages, the addresses of its fragments are no constants."""
 _ACCUMULATOR_BYTES = 14
 """For each element of atomic dQ: it is zeroed, added to and converted."""
 
@@ -104,7 +106,7 @@ def _seconds(problem: AttentionProblem, chip: Chip, sweep: Sweep) -> float:
     loop = _loop(
         problem,
         chip,
-        (tile, block, sweep.warpgroups, sweep.stages),
+        (tile, block, sweep.warpgroups, sweep.stages + 1),  # Queries and cotangents take turns, too.
         sweep.scratch(problem),
         summed=sum(widths.values()) - added,
         multiplied=sum(widths.values()) + sum(operands.width(problem, name) for name in sweep.resident),
@@ -148,6 +150,7 @@ def _loop(
     per_score = matrices + 0.25 + dense / 4 + keeps_slopes / 2 + 2.5 * (algorithm.parts > 1)
     # A warp reads all of a right operand, however few rows it has, and its left operand at every step.
     reading = 1 + WARPGROUP_ROWS * warpgroups / rows / 2 + WARP_ROWS / block / 2
+    reading += _STAGE_COST * stages
     # Atomic dQ is made in the registers that the scores have left.
     dq_words = WARPGROUP_ROWS * max(added - block * matrices, 0)
     # For sm_100, ptxas spills far more where a warp has 32 rows.
@@ -162,6 +165,8 @@ def _loop(
         flops=2 * tile * block * multiplied * algorithm.passes * reading * chip.flops / mma.peak_flops(chip),
         streamed_bytes=block * (streamed * itemsize + tile * dense + 8 * added),
         scalar_operations=tile * block * work.score_operations(problem) + rescaled,
+        # The forward pass's scores are free again before its second product needs addresses.
+        comfortable_registers=256 if itemsize == 2 and not problem.is_backward else 224,
     )
     fits = loop.shared_bytes <= chip.scratch_bytes and loop.registers(chip) <= _MOST_REGISTERS
     return loop if fits else None

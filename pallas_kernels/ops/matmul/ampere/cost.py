@@ -20,7 +20,7 @@ _INSTRUCTIONS = 2.5
 _MEMORY_LATENCY = 1200
 _BARRIER = 150
 """Until the first fragments of a step have arrived."""
-_EXTRA_PASS = 4000
+_EXTRA_PASS = 7000
 
 _INTERFERENCE = 0.25
 """The share of their time by which a core's other units hold up its busiest."""

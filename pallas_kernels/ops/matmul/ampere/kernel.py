@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pallas_kernels.backends.mosaic.ampere import AMPERE
-from pallas_kernels.backends.mosaic.ampere.mma import Algorithm
+from pallas_kernels.backends.mosaic.ampere.mma import Algorithm, peak_flops
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
+from pallas_kernels.ops.matmul import library
 from pallas_kernels.ops.matmul.ampere import mainloop
 from pallas_kernels.ops.matmul.ampere.configs import pinned_configs, plan_for, ranked_configs
 from pallas_kernels.ops.matmul.ampere.plan import AmpereConfig
@@ -21,7 +22,9 @@ class AmpereMatmul(Kernel[MatmulProblem, AmpereConfig]):
     backend = AMPERE
 
     def priority(self, problem: MatmulProblem, chip: Chip) -> Priority:
-        return Priority.ON_REQUEST
+        rules = library.is_slow, library.waits_for_quantized_weights
+        wins = problem.reproducible or any(rule(problem, chip, peak_flops(chip)) for rule in rules)
+        return Priority.NATIVE if wins else Priority.PORTABLE
 
     def refusal(self, problem: MatmulProblem, chip: Chip) -> str | None:
         if reason := driver.unsupported_reason(problem):

@@ -13,13 +13,12 @@ from pallas_kernels.backends.costs import Loop, block_sizes, merging_seconds, wa
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority, fastest_first
 from pallas_kernels.core.problem import Arrays
+from pallas_kernels.ops.matmul import library
 from pallas_kernels.ops.matmul.flat import run_flat
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.triton import mainloop
 from pallas_kernels.ops.matmul.triton.tiles import Config
 
-_SHARE_OF_LIBRARY_SPEED = 0.7
-"""The main loop's speed over the vendor library's, at the least."""
 _IDLE_DEPTH = 4  # the cost of starting and ending a step's product, in elements of k
 
 
@@ -28,9 +27,10 @@ class TritonMatmul(Kernel[MatmulProblem, Config]):
     backend = TRITON
 
     def priority(self, problem: MatmulProblem, chip: Chip) -> Priority | None:
-        return (
-            Priority.NATIVE if problem.reproducible or _library_is_slow(problem, chip) else Priority.PORTABLE
-        )
+        if triton.is_superseded(chip):
+            return Priority.FALLBACK
+        wins = problem.reproducible or library.is_slow(problem, chip, chip.flops)
+        return Priority.NATIVE if wins else Priority.PORTABLE
 
     def refusal(self, problem: MatmulProblem, chip: Chip) -> str | None:
         dtypes = {problem.inputs[name].dtype for name in ("lhs", "rhs") if problem.block(name) is None}
@@ -58,20 +58,6 @@ class TritonMatmul(Kernel[MatmulProblem, Config]):
 
 
 KERNEL = TritonMatmul()
-
-
-def _library_is_slow(problem: MatmulProblem, chip: Chip) -> bool:
-    """Whether it beats XLA, which multiplies every row by every group, and stores both gated products.
-
-    When k is short, those stores cost more than a slower main loop.
-    """
-    if problem.ragged:
-        return problem.groups > 1
-    if not problem.has("up") or problem.keeps_products or problem.dtype.itemsize > 2:
-        return False
-    fused = max(problem.flops / chip.flops, problem.bytes_moved / chip.bandwidth)
-    spilled = 4 * problem.batch * problem.m * problem.n * problem.dtype.itemsize / chip.bandwidth
-    return fused / _SHARE_OF_LIBRARY_SPEED < fused + spilled
 
 
 @functools.lru_cache(maxsize=256)

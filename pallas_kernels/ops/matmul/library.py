@@ -1,0 +1,29 @@
+"""Where XLA does a product badly, so that even a slower main loop than the vendor's wins."""
+
+from pallas_kernels.core.chip import Chip
+from pallas_kernels.ops.matmul.problem import MatmulProblem
+
+_SHARE_OF_LIBRARY_SPEED = 0.7
+"""A main loop's speed over the vendor library's on the same instructions, at the least."""
+
+
+def is_slow(problem: MatmulProblem, chip: Chip, peak_flops: float) -> bool:
+    """XLA multiplies every row by every group, and stores both gated products.
+
+    When k is short, those stores cost more than a main loop whose instructions reach `peak_flops`.
+    """
+    if problem.ragged:
+        return problem.groups > 1
+    if not problem.has("up") or problem.keeps_products or problem.dtype.itemsize > 2:
+        return False
+    moving = problem.bytes_moved / chip.bandwidth
+    spilled = 4 * problem.batch * problem.m * problem.n * problem.dtype.itemsize / chip.bandwidth
+    fused = max(problem.flops / peak_flops, moving) / _SHARE_OF_LIBRARY_SPEED
+    return fused < max(problem.flops / chip.flops, moving) + spilled
+
+
+def waits_for_quantized_weights(problem: MatmulProblem, chip: Chip, peak_flops: float) -> bool:
+    """With so few rows the weights' bytes are the cost, and XLA may write them out in 16 bits first."""
+    if problem.block("rhs") is None or problem.block("lhs") is not None or problem.dtype.itemsize > 2:
+        return False
+    return problem.flops / peak_flops < problem.bytes_moved / chip.bandwidth
