@@ -108,9 +108,10 @@ def _rows(lhs: jax.Array, routing: Routing) -> dict[str, jax.Array]:
 
 
 def _project_down(products: _Products, operands: _Operands, routing: Routing, hidden: Arrays) -> jax.Array:
-    outputs = gradients.multiply(
-        products.down, products.launch, operands.down | _rows(hidden["out"], routing)
-    )
+    down = products.down
+    if down.out_dtype == jnp.float16:  # An output could overflow that its weight brings back into range.
+        down = dataclasses.replace(down, out_dtype=jnp.dtype(jnp.float32))
+    outputs = gradients.multiply(down, products.launch, operands.down | _rows(hidden["out"], routing))
     return routing.combine(outputs["out"][0], operands.weights).astype(products.down.out_dtype)
 
 
@@ -125,7 +126,7 @@ def _forward(products: _Products, primals: _Operands, routing: Routing) -> tuple
     kept = dataclasses.replace(
         operands,
         up={name: x for name, x in saved.items() if name not in (*parts_of("lhs"), "lhs_rows")},
-        down=dict(rounding.for_gradients(products.down, operands.down)),
+        down=dict(rounding.for_gradients(products.down, operands.down, products.launch)),
     )
     return out, _Saved(kept, routing, wanted)
 
@@ -145,7 +146,7 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
 
     weighted = _rows((weights * hidden).astype(down.inputs["lhs"].dtype), routing)
     wanted = [*["lhs"] * bool(own or of_up), *(name for name in of_down if name != "bias")]
-    arrays = kept.down | dict(rounding.for_gradients(down, weighted))
+    arrays = kept.down | dict(rounding.for_gradients(down, weighted, products.launch))
     sources = {"out": (d_out, routing.tokens)}
     d_down = gradients.pull_back(down, products.launch, arrays, wanted, {"out": d_rows}, sources)
     if "bias" in of_down:
@@ -161,7 +162,7 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
         d_weights = jnp.where(routing.is_served, d_weights, 0).astype(kept.weights.dtype)
     if d_hidden is not None and (wanted := [*["lhs"] * ("x" in own), *of_up]):
         tokens = _rows(take(kept.x, routing.tokens), routing)
-        arrays = of_gate | dict(rounding.for_gradients(up, tokens))
+        arrays = of_gate | dict(rounding.for_gradients(up, tokens, products.launch))
         cotangent = jnp.where(is_served, weights * d_hidden.astype(wide), 0)
         sources = {"lhs": (kept.x, routing.tokens)}
         d_up = gradients.pull_back(up, products.launch, arrays, wanted, {"out": cotangent}, sources)

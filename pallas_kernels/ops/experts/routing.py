@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.precision import sum_dtype
-from pallas_kernels.core.problem import is_symbolic
 from pallas_kernels.ops.experts.layer import Inputs
-
-_FEW_CHOICES = 1024
+from pallas_kernels.ops.matmul.groups import stable_order
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +34,7 @@ class Routing:
         experts = experts.astype(jnp.int32)
         own = experts - offset
         own = jnp.where((experts >= 0) & (own >= 0) & (own < count), own, count)
-        choices, rows = _sort(own.ravel())
+        choices, rows = stable_order(own.ravel())
         sizes = (own.reshape(1, -1) == jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
         return cls(own, rows.reshape(own.shape), choices, sizes)
 
@@ -62,21 +60,6 @@ class Routing:
         terms = take(rows, self.rows).astype(wide)
         terms = terms if weights is None else terms * weights[..., None].astype(wide)
         return functools.reduce(lax.add, jnp.unstack(jnp.where(self.is_served[..., None], terms, 0), axis=1))
-
-
-def _sort(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The stable order, and its inverse. Comparing every pair of few keys takes fewer kernels than a sort."""
-    places = jnp.arange(keys.size, dtype=jnp.int32)
-    if is_symbolic(keys.size) or keys.size > _FEW_CHOICES:
-        order = jnp.argsort(keys, stable=True).astype(jnp.int32)
-        return order, jnp.zeros_like(order).at[order].set(
-            places, unique_indices=True, mode="promise_in_bounds"
-        )
-    is_before = jnp.where(
-        keys[None] == keys[:, None], places[None] < places[:, None], keys[None] < keys[:, None]
-    )
-    ranks = is_before.sum(1, dtype=jnp.int32)
-    return jnp.where(ranks[None] == places[:, None], places[None], 0).sum(1, dtype=jnp.int32), ranks
 
 
 def take(x: jax.Array, places: jax.Array) -> jax.Array:

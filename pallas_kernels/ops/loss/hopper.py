@@ -32,6 +32,7 @@ from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 _LOG2_E = math.log2(math.e)
+_BY_ROW = ("labels", "reference")
 _SUM_CHUNK = chunk_width(jnp.float32)
 
 
@@ -54,10 +55,17 @@ class HopperHead(HeadKernel):
             return super().run(problem, config, chip, inputs)
         product, factors = flat_problem(_as_stored(problem)), problem.product_inputs(inputs)
         if isinstance(problem, Logits):
-            return _logits(problem, _UnroundedPlan(product, config), chip, factors, inputs["labels"])
-        plan, updates = Plan(product, config), {"out": inputs["total"]}
-        name = "loss_weight_gradient"
-        return mainloop.multiply_with(_Adding, plan, chip, factors, {}, name=name, updates=updates)
+            return _logits(problem, _UnroundedPlan(product, config), chip, factors, inputs)
+        return mainloop.multiply_with(
+            _Adding,
+            Plan(product, config),
+            chip,
+            factors,
+            {},
+            name="loss_weight_gradient",
+            extra_inputs={"is_first": inputs["is_first"]},
+            updates={"out": inputs["total"]},
+        )
 
 
 KERNEL = HopperHead()
@@ -73,7 +81,7 @@ def _fuses(problem: HeadProduct) -> bool:
 def _as_stored(problem: HeadProduct) -> MatmulProblem:
     """The product that has the same stores, and so the same shared memory."""
     if isinstance(problem, Logits) and _fuses(problem):
-        return dataclasses.replace(problem.product, out_dtype=problem.remainder_dtype)
+        return dataclasses.replace(problem.product, out_dtype=problem.stored_dtype)
     return problem.product
 
 
@@ -84,37 +92,39 @@ def _suited(problem: HeadProduct, configs: Sequence[HopperConfig]) -> Sequence[H
     unit, may_defer = _SUM_CHUNK, True
     if isinstance(problem, Logits):  # Any more work in the epilogue needs the registers of deferred stores.
         is_bare = not (problem.product.has_epilogue or problem.sums_remainders)
-        unit, may_defer = BLOCK, problem.keeps_remainders and is_bare
+        unit, may_defer = BLOCK, bool(problem.stored) and is_bare
     whole = (x for x in configs if x.splits == 1 and not x.swaps and x.block_n % unit == 0)
     return [x for x in whole if may_defer or not x.defers_stores]
 
 
-def _logits(problem: Logits, plan: Plan, chip: Chip, factors: Arrays, labels: jax.Array) -> Arrays:
+def _logits(problem: Logits, plan: Plan, chip: Chip, factors: Arrays, inputs: Arrays) -> Arrays:
     # The labels and the statistics cover whole tiles, so that their loads and stores need no bounds.
     scheduler, (blocks, tokens) = plan.scheduler, problem.outputs["block_max"].shape
     shape = (scheduler.columns * scheduler.width // BLOCK, scheduler.rows * scheduler.height)
-    names = [name for name in problem.outputs if name != "remainders"]
+    names = [name for name in problem.outputs if name != problem.stored]
     outputs = dict.fromkeys(names, jax.ShapeDtypeStruct(shape, jnp.float32))
     results = mainloop.multiply_with(
         functools.partial(_Statistics, problem),
         plan,
         chip,
         factors,
-        outputs | (dict(plan.outputs) if problem.keeps_remainders else {}),
+        outputs | (dict(plan.outputs) if problem.stored else {}),
         name="loss_logits",
-        extra_inputs={"labels": pad_to(labels, 0, scheduler.height, -1)},
+        extra_inputs={x: pad_to(inputs[x], 0, scheduler.height, -1) for x in _BY_ROW if problem.has(x)},
     )
     found = {name: results[name][:blocks, :tokens] for name in names}
-    remainders = {"remainders": results["out"]} if problem.keeps_remainders else {}
-    return found | remainders | {"label_logit": found["label_logit"].sum(0)}
+    stored = {problem.stored: results["out"]} if problem.stored else {}
+    return found | stored | {"label_logit": found["label_logit"].sum(0)}
 
 
 class _UnroundedPlan(Plan):
-    """Leaves the logits in float32. It is their remainders that are stored."""
+    """Leaves the logits in float32. It is their remainders or exponentials that are stored."""
 
-    def finish(self, products: Sequence[jax.Array], read: Callable[[str], jax.Array]) -> dict[str, jax.Array]:
+    def finish(
+        self, work: WorkTile, products: Sequence[jax.Array], read: Callable[[str], jax.Array]
+    ) -> dict[str, jax.Array]:
         problem = dataclasses.replace(self.problem, out_dtype=jnp.dtype(jnp.float32))
-        return Plan(problem, self.config).finish(products, read)
+        return Plan(problem, self.config).finish(work, products, read)
 
 
 class _Statistics(Epilogue):
@@ -125,41 +135,40 @@ class _Statistics(Epilogue):
     ) -> None:
         super().__init__(plan, refs, scratch, consumer)
         self.problem, self.bands = problem, range(0, plan.consumer_tile[0], WARPGROUP_ROWS)
-        if not problem.keeps_remainders:
+        if not problem.stored:
             self.stores, self.immediate_stores = [], 0
 
     def prefetch(self, work: WorkTile, origin: Origin) -> dict[str, jax.Array]:
-        parts = {x: self.refs["labels"].at[pl.ds(origin.row + x, WARPGROUP_ROWS)] for x in self.bands}
-        labels = {f"labels_{band}": layouts.load_vector(part, 0) for band, part in parts.items()}
-        return super().prefetch(work, origin) | labels
+        self.by_row = {
+            (name, band): layouts.load_vector(self.refs[name].at[pl.ds(origin.row + band, WARPGROUP_ROWS)], 0)
+            for name, band in itertools.product(filter(self.problem.has, _BY_ROW), self.bands)
+        }
+        return super().prefetch(work, origin)
 
     def finish(
         self, work: WorkTile, origin: Origin, products: Products, vectors: dict[str, jax.Array]
     ) -> Iterator[jax.Array]:
-        labels = {band: vectors.pop(f"labels_{band}") for band in self.bands}
-        remainders = self._remainders(origin, super().finish(work, origin, products, vectors), labels)
+        stored = self._stored(origin, super().finish(work, origin, products, vectors))
         if self.stores:
-            return remainders
-        list(remainders)  # No store asks for them, and making them stores the statistics.
+            return stored
+        list(stored)  # No store asks for them, and making them stores the statistics.
         if vectors:
             # Stores would have this barrier: all warps read this tile's bias before one writes the next's.
             plgpu.commit_smem()
         return iter(())
 
-    def _remainders(
-        self, origin: Origin, logits: Iterable[jax.Array], labels: dict[int, jax.Array]
-    ) -> Iterator[jax.Array]:
+    def _stored(self, origin: Origin, logits: Iterable[jax.Array]) -> Iterator[jax.Array]:
         width = self.subtiles[0].shape[1]
         for block in itertools.batched(zip(self.subtiles, logits, strict=True), BLOCK // width):
             subtiles, parts = zip(*block, strict=True)
             band, first = subtiles[0].corner
             whole = jnp.concatenate(parts, axis=1)
-            remainders = self._reduce(whole, origin.row + band, origin.column + first, labels[band])
-            narrow = remainders.astype(self.problem.remainder_dtype)
+            wide = self._reduce(whole, origin.row, origin.column + first, band)
+            narrow = wide.astype(self.problem.stored_dtype)
             yield from (narrow[:, start : start + width] for start in range(0, BLOCK, width))
 
-    def _reduce(self, logits: jax.Array, row: Index, column: Index, labels: jax.Array) -> jax.Array:
-        """Stores a block's statistics, and gives its remainders."""
+    def _reduce(self, logits: jax.Array, row: Index, column: Index, band: int) -> jax.Array:
+        """Stores a block's statistics, and gives its remainders or its exponentials."""
         problem, shape = self.problem, (WARPGROUP_ROWS, BLOCK)
         vocabulary = problem.columns - problem.padding
 
@@ -171,25 +180,30 @@ class _Statistics(Epilogue):
             return jnp.where(columns() < vocabulary, x, otherwise) if vocabulary % BLOCK else x
 
         logits = inside(logits, -jnp.inf)
-        label_logit = jnp.where(columns() == layouts.spread(labels, shape, 0), logits, 0).sum(1)
+        labels = layouts.spread(self.by_row["labels", band], shape, 0)
+        label_logit = jnp.where(columns() == labels, logits, 0).sum(1)
         block_max = jnp.maximum(logits.max(1), float(jnp.finfo(jnp.float32).min))
         remainders = logits - layouts.spread(block_max, shape, 0)
-        statistics = {
-            "block_max": block_max,
-            "block_sum": jnp.exp2(remainders * _LOG2_E).sum(1),
-            "label_logit": label_logit,
-        }
+        exponentials = jnp.exp2(remainders * _LOG2_E)
+        statistics = {"block_max": block_max, "block_sum": exponentials.sum(1), "label_logit": label_logit}
         if problem.sums_remainders:
             statistics["remainder_sum"] = inside(remainders, 0).sum(1)
         for name, x in statistics.items():
-            self.refs[name][jax.lax.div(column, BLOCK), pl.ds(row, WARPGROUP_ROWS)] = x
-        return remainders
+            self.refs[name][jax.lax.div(column, BLOCK), pl.ds(row + band, WARPGROUP_ROWS)] = x
+        if not problem.has("reference"):
+            return remainders
+        block_scale = jnp.exp2((block_max - self.by_row["reference", band]) * _LOG2_E)
+        return exponentials * layouts.spread(block_scale, shape, 0)
 
 
 class _Adding(Epilogue):
     """TMA adds each tile to the total in L2, so no thread reads it. An element gets a single add."""
 
+    def __init__(self, plan: Plan, refs: dict[str, Ref], scratch: dict[str, Ref], consumer: Index) -> None:
+        super().__init__(plan, refs, scratch, consumer)
+        self.is_first = refs["is_first"][0] != 0
+
     def write_out(
         self, tile: Tile, array: Ref, corner: tuple[Index, Index, Index], row_end: Index | None
     ) -> None:
-        tile.add_to(array, corner, rows_axis=1)
+        tile.add_to(array, corner, rows_axis=1, replaces=self.is_first)

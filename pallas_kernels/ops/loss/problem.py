@@ -31,6 +31,11 @@ _COLUMN_UNIT = 64
 _SYMBOLIC_CHUNKS = 8
 _FLOAT16_PEAK = 2.0**8
 """What the largest cotangent is scaled to. Probabilities of 2e-7 stay normal, and z_loss has room above."""
+_ABOVE_MEAN, _REACH, _USUAL_EXPONENT = 32.0, 40.0, 30
+"""A reference lies so far above a mean logit, and serves if the log-sum-exp is within reach of it.
+
+That takes 58 of bfloat16's 126 binades on either side, and leaves the rest to operands of usual sizes.
+"""
 
 type _Sums = dict[str, jax.Array]
 
@@ -76,6 +81,12 @@ class LossProblem(Composite):
     @property
     def vocabulary(self) -> int:
         return self.inputs["w"].shape[self.vocabulary_axis]
+
+    @property
+    def stores_exponentials(self) -> bool:
+        """Whether the logits' gradient is a multiple of them in each row, and the dtype has their range."""
+        is_plain = not (self.objective.soft_cap or self.objective.label_smoothing)
+        return bool(self.gradients) and is_plain and self.inputs["x"].dtype == jnp.bfloat16
 
     @property
     def flops(self) -> float:
@@ -128,11 +139,14 @@ class _Loop:
         if not is_symbolic(chunks) and chunks == 1:
             sums, results = self._chunk({}, {name: x[0] for name, x in rows.items()})
         else:
-            padded = {"d_w" if name == "rhs" else "d_bias": x for name, x in self.head.items()}
-            zeros = {
-                name: jnp.zeros(x.shape, sum_dtype(dtype)) for name, x in padded.items() if name in outputs
+            starts = {"d_w": (lax.empty, "rhs"), "d_bias": (jnp.zeros, "bias")}
+            sums = {
+                name: make(self.head[like].shape, sum_dtype(dtype))
+                for name, (make, like) in starts.items()
+                if name in outputs
             }
-            sums, stacked = lax.scan(self._chunk, zeros, rows)
+            rows["is_first"] = (jnp.arange(chunks) == 0).astype(jnp.int32)
+            sums, stacked = lax.scan(self._chunk, sums, rows)
             results = {
                 name: x.swapaxes(0, 1).reshape(chunks * size, *x.shape[2:]) for name, x in stacked.items()
             }
@@ -146,39 +160,84 @@ class _Loop:
         return results
 
     def _cotangent_scale(self) -> jax.Array | float:
-        """A power of two that keeps the logits' gradient within the range of float16."""
-        if self.problem.inputs["x"].dtype != jnp.float16 or not self.problem.gradients:
+        """A power of two that keeps the logits' gradient, or its factors, within the range of 16 bits."""
+        if self.problem.inputs["x"].dtype.itemsize != 2 or not self.problem.gradients:
             return 1.0
         sizes = sum(abs(x) for name, x in self.inputs.items() if name.startswith("d_"))
         return jnp.ldexp(_FLOAT16_PEAK, -jnp.clip(jnp.frexp(jnp.max(sizes))[1], -100, 100))
 
     def _chunk(self, sums: _Sums, rows: Arrays) -> tuple[_Sums, dict[str, jax.Array]]:
-        problem, x = self.problem, rows["x"]
-        softmax = Softmax(problem.objective, self.vocabulary, self._logits(x, rows["labels"]), rows["labels"])
+        problem, x, labels = self.problem, rows["x"], rows["labels"]
+        reference = self._reference(x) if problem.stores_exponentials else None
+        logits = self._logits(x, labels, reference)
+        softmax = Softmax(problem.objective, self.vocabulary, logits, labels)
         results = {"losses": softmax.losses, "log_sum_exp": softmax.log_sum_exp}
         if not problem.gradients:
             return sums, results
-        d_log_sum_exp = rows.get("d_log_sum_exp", jnp.zeros_like(rows["d_losses"]))
-        d_logits, is_active = softmax.gradient(rows["d_losses"], d_log_sum_exp)
+        cotangents = rows["d_losses"], rows.get("d_log_sum_exp", jnp.zeros_like(rows["d_losses"]))
+        is_active = softmax.is_active(*cotangents)
+        x = jnp.where(is_active[:, None], x, 0)
+        if reference is None:
+            d_logits, by_row = softmax.gradient(*cotangents)[None], jnp.ones_like(cotangents[0])
+        else:
+            found = logits["exponentials"], reference
+            found = self._in_range(x, labels, softmax.log_sum_exp, is_active, *found)
+            by_row, d_logits = softmax.factored_gradient(*cotangents, *found)
         if "bias" in problem.gradients:
-            sums = sums | {"d_bias": sums.get("d_bias", 0) + d_logits.sum(0)}
-        d_logits = lax.optimization_barrier(d_logits.astype(x.dtype))[None]  # Or each product may compute it.
+            d_bias = (by_row[:, None] * d_logits[0].astype(by_row.dtype)).sum(0)
+            sums = sums | {"d_bias": sums.get("d_bias", 0) + d_bias}
+        d_logits = lax.optimization_barrier(d_logits.astype(x.dtype))  # Or each product may compute it.
         if "x" in problem.gradients:
-            results["d_x"] = self._x_gradient(d_logits)
+            results["d_x"] = by_row[:, None] * self._x_gradient(d_logits)
         if "w" in problem.gradients:
-            active_x = jnp.where(is_active[:, None], x, 0)[None]
-            sums = sums | {"d_w": self._w_gradient(active_x, d_logits, sums.get("d_w"))}
+            x = (by_row[:, None] * x.astype(by_row.dtype)).astype(x.dtype)[None]
+            sums = sums | {"d_w": self._w_gradient(x, d_logits, sums.get("d_w"), rows.get("is_first"))}
         return sums, results
 
-    def _logits(self, x: jax.Array, labels: jax.Array) -> Arrays:
+    @property
+    def _first_words(self) -> jax.Array:
+        axis = self.problem.vocabulary_axis
+        count = jax.core.min_dim(self.problem.vocabulary, _COLUMN_UNIT)
+        words = lax.slice_in_dim(self.inputs["w"], 0, count, axis=axis).astype(jnp.float32)
+        return words.T if axis else words
+
+    def _reference(self, x: jax.Array) -> jax.Array:
+        """A guess at each row's log-sum-exp, from the mean logit of a few words."""
+        mean = (x.astype(jnp.float32) * self._first_words.mean(0)[None]).sum(1)
+        bias = self.inputs["bias"].max().astype(jnp.float32) if "bias" in self.inputs else 0
+        return mean + bias + _ABOVE_MEAN
+
+    def _in_range(
+        self,
+        x: jax.Array,
+        labels: jax.Array,
+        log_sum_exp: jax.Array,
+        is_active: jax.Array,
+        exponentials: jax.Array,
+        reference: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The exponentials and their reference. They are made again if any row's guess was too far off."""
+        sizes = abs(x).max(1, initial=0).astype(jnp.float32), abs(self._first_words).max(initial=0)
+        x_is_usual, w_is_usual = (abs(jnp.frexp(size)[1]) < _USUAL_EXPONENT for size in sizes)
+        is_near = (abs(log_sum_exp - reference) < _REACH) & x_is_usual & w_is_usual
+        reference = jnp.where(is_near, reference, jnp.where(is_active, log_sum_exp, jnp.inf))
+
+        def again(_: Any) -> tuple[jax.Array, jax.Array]:
+            return jnp.zeros_like(is_near.all()), self._logits(x, labels, reference)["exponentials"]
+
+        # Unlike a branch, a loop that does not run leaves its operand in place.
+        return lax.while_loop(lambda state: state[0], again, (~is_near.all(), exponentials))[1], reference
+
+    def _logits(self, x: jax.Array, labels: jax.Array, reference: jax.Array | None) -> Arrays:
         problem, inputs = self.problem, {"lhs": x[None], "labels": self.vocabulary.own(labels), **self.head}
+        inputs |= {} if reference is None else {"reference": reference}
         logits = Logits(
             operands=describe_operands(inputs),
             precision=problem.precision,
             vocabulary_axis=problem.vocabulary_axis,
             padding=-problem.vocabulary % _COLUMN_UNIT,
             soft_cap=problem.objective.soft_cap,
-            keeps_remainders=bool(problem.gradients),
+            keeps_remainders=bool(problem.gradients) and reference is None,
             sums_remainders=bool(problem.objective.label_smoothing),
         )
         return self.device.run(logits, inputs)
@@ -189,11 +248,11 @@ class _Loop:
         options = {"precision": problem.precision, "pass_name": MatmulPass.LHS_GRADIENT}
         return self.device.run(products.plain_product(inputs, *labels, **options), inputs)["out"][0]
 
-    def _w_gradient(self, x: jax.Array, d_logits: jax.Array, total: jax.Array | None) -> jax.Array:
+    def _w_gradient(self, x: jax.Array, d_logits: jax.Array, total: Any, is_first: Any) -> jax.Array:
         precision = self.problem.precision
         inputs = {"lhs": x, "rhs": d_logits} if self.problem.vocabulary_axis else {"lhs": d_logits, "rhs": x}
         if total is None:
             return self.device.run(products.weight_gradient(inputs, precision), inputs)["out"]
-        inputs["total"] = total
+        inputs |= {"total": total, "is_first": is_first[None]}
         accumulation = Accumulation(operands=describe_operands(inputs), precision=precision)
         return self.device.run(accumulation, inputs)["out"]

@@ -2,6 +2,7 @@
 
 A chunk's logits are stored as the maximum of each block of columns, and their remainders below it. For 16-bit
 factors the remainders are float16, which is most precise where the softmax is largest, at any size of logit.
+Given a reference for each row, they are stored as exp(logit - reference), which the gradients multiply as is.
 """
 
 import abc
@@ -95,6 +96,7 @@ class Logits(HeadProduct):
     label_logit            [tokens], or 0 if no column has the label
     remainders             [1, tokens, vocabulary], if it `keeps_remainders`
     remainder_sum          [blocks, tokens], if it `sums_remainders`
+    exponentials           [1, tokens, vocabulary], if it has a reference [tokens]
     """
 
     pass_name: PassName = MatmulPass.FORWARD
@@ -117,8 +119,13 @@ class Logits(HeadProduct):
         return self.inputs["rhs"].shape[1 + self.vocabulary_axis]
 
     @property
-    def remainder_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float16) if self.dtype.itemsize == 2 else self.dtype
+    def stored(self) -> str | None:
+        """The output with an element for each logit."""
+        return "exponentials" if self.has("reference") else "remainders" if self.keeps_remainders else None
+
+    @property
+    def stored_dtype(self) -> jnp.dtype:
+        return self.dtype if self.has("reference") or self.dtype.itemsize > 2 else jnp.dtype(jnp.float16)
 
     @property
     def outputs(self) -> Specs:
@@ -128,8 +135,8 @@ class Logits(HeadProduct):
             ["block_max", "block_sum", *["remainder_sum"] * self.sums_remainders], by_block
         )
         outputs["label_logit"] = jax.ShapeDtypeStruct((tokens,), dtype)
-        if self.keeps_remainders:
-            outputs["remainders"] = jax.ShapeDtypeStruct((1, tokens, self.columns), self.remainder_dtype)
+        if self.stored:
+            outputs[self.stored] = jax.ShapeDtypeStruct((1, tokens, self.columns), self.stored_dtype)
         return outputs
 
     def finish(self, product: jax.Array, inputs: Arrays) -> dict[str, jax.Array]:
@@ -148,19 +155,26 @@ class Logits(HeadProduct):
             "label_logit": jnp.where(labels < 0, 0, picked),
             "remainders": remainders.reshape(1, tokens, blocks * BLOCK)[..., : self.columns],
         }
+        if self.has("reference"):
+            exponentials = jnp.exp(logits - inputs["reference"][:, None, None])
+            outputs["exponentials"] = exponentials.reshape(1, tokens, blocks * BLOCK)[..., : self.columns]
         return {name: outputs[name].astype(x.dtype) for name, x in self.outputs.items()}
 
     def signature(self) -> dict[str, int | str | bool]:
         options = {"keeps_remainders": self.keeps_remainders, "sums_remainders": self.sums_remainders}
+        options["reference"] = self.has("reference")
         return self.product.signature() | {name: True for name, is_on in options.items() if is_on}
 
     def _token_axis(self, name: str) -> int | None:
-        return {"lhs": 1, "labels": 0}.get(name)
+        return {"lhs": 1, "labels": 0, "reference": 0}.get(name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accumulation(HeadProduct):
-    """total [1, m, n] plus the product of lhs [1, tokens, m] and rhs [1, tokens, n], in place."""
+    """total [1, m, n] plus the product of lhs [1, tokens, m] and rhs [1, tokens, n], in place.
+
+    If is_first [1] is not 0, the total is not read, so nothing has to zero it.
+    """
 
     pass_name: PassName = MatmulPass.RHS_GRADIENT
 
@@ -173,13 +187,13 @@ class Accumulation(HeadProduct):
         return {"out": self.inputs["total"]}
 
     def finish(self, product: jax.Array, inputs: Arrays) -> dict[str, jax.Array]:
-        return {"out": inputs["total"] + product}
+        return {"out": jnp.where(inputs["is_first"][0] != 0, product, inputs["total"] + product)}
 
     def signature(self) -> dict[str, int | str | bool]:
         return self.product.signature()
 
     def _token_axis(self, name: str) -> int | None:
-        return None if name == "total" else 1
+        return 1 if name in ("lhs", "rhs") else None
 
 
 def weight_gradient(inputs: Any, precision: Any) -> MatmulProblem:

@@ -71,8 +71,8 @@ class Softmax:
             losses += self._objective.z_loss * jnp.square(self.log_sum_exp)
         return self._by_label(losses)
 
-    def gradient(self, d_losses: jax.Array, d_log_sum_exp: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """That of the logits before the soft cap, and which rows have any. The others may hold NaN in x."""
+    def gradient(self, d_losses: jax.Array, d_log_sum_exp: jax.Array) -> jax.Array:
+        """That of the logits before the soft cap."""
         objective, logits, d_losses = self._objective, self._logits, self._by_label(d_losses)
         remainders = logits["remainders"][0].astype(d_losses.dtype)
         columns, smoothing = remainders.shape[1], objective.label_smoothing
@@ -80,10 +80,7 @@ class Softmax:
         def spread(by_block: jax.Array) -> jax.Array:
             return jnp.repeat(by_block.T, BLOCK, axis=1)[:, :columns]
 
-        d_sum = d_losses + d_log_sum_exp
-        if objective.z_loss:
-            d_sum += 2 * objective.z_loss * self.log_sum_exp * d_losses
-        d_exponentials = d_sum / self._row_sum
+        d_exponentials = self._d_sum(d_losses, d_log_sum_exp) / self._row_sum
         others = jnp.exp(remainders) * spread(self._block_scales * d_exponentials)
         # The label's own term nearly cancels, so it takes the logit that was never rounded.
         own = jnp.exp(self._label_logit - self._row_max) * d_exponentials - (1 - smoothing) * d_losses
@@ -94,8 +91,33 @@ class Softmax:
             others *= self._slope(remainders + spread(logits["block_max"]))
             own *= self._slope(self._label_logit)
         is_label = jnp.arange(columns) == self._vocabulary.own(self._labels)[:, None]
-        is_active = (d_losses != 0) | (d_log_sum_exp != 0)
-        return jnp.where(is_active[:, None], jnp.where(is_label, own[:, None], others), 0), is_active
+        is_active = self.is_active(d_losses, d_log_sum_exp)
+        return jnp.where(is_active[:, None], jnp.where(is_label, own[:, None], others), 0)
+
+    def factored_gradient(
+        self, d_losses: jax.Array, d_log_sum_exp: jax.Array, exponentials: jax.Array, reference: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same as a factor for each row, times the `exponentials` with only the labels' changed."""
+        d_losses, is_active = self._by_label(d_losses), self.is_active(d_losses, d_log_sum_exp)
+        # The label's term is divided by it. Where its terms cancel, it is no more exact than this anyway.
+        d_sum, least = self._d_sum(d_losses, d_log_sum_exp), 2**-24 * abs(d_losses)
+        d_sum = jnp.where(abs(d_sum) < least, least, d_sum)
+        total = self._row_sum * jnp.exp(self._row_max - reference)
+        own = (jnp.exp(self._label_logit - self._row_max) / self._row_sum - d_losses / d_sum) * total
+        tokens, columns = exponentials.shape[1:]
+        labels = self._vocabulary.own(self._labels)
+        place = exponentials.at[0, jnp.arange(tokens), jnp.where(is_active & (labels >= 0), labels, columns)]
+        changed = place.set(own.astype(exponentials.dtype), mode="drop", unique_indices=True)
+        return jnp.where(is_active, d_sum / total, 0), changed
+
+    def is_active(self, d_losses: jax.Array, d_log_sum_exp: jax.Array) -> jax.Array:
+        """Which rows have a gradient. The others may hold NaN in x."""
+        return (self._by_label(d_losses) != 0) | (d_log_sum_exp != 0)
+
+    def _d_sum(self, d_losses: jax.Array, d_log_sum_exp: jax.Array) -> jax.Array:
+        """All that flows into the log-sum-exp."""
+        d_sum, z_loss = d_losses + d_log_sum_exp, self._objective.z_loss
+        return d_sum + 2 * z_loss * self.log_sum_exp * d_losses if z_loss else d_sum
 
     def _by_label(self, x: jax.Array) -> jax.Array:
         return jnp.where(self._labels < 0, 0, jnp.where(self._labels < self._vocabulary.whole, x, jnp.nan))

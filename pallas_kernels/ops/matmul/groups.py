@@ -40,6 +40,27 @@ def group_bounds(sizes: jax.Array, start: jax.Array | None = None) -> jax.Array:
     return _running_total(jnp.append(0 if start is None else start, sizes))
 
 
+def largest_first(sizes: jax.Array, start: jax.Array | None = None) -> dict[str, jax.Array]:
+    """Each `group`, with its `k_start` and `k_end`, in the order of falling size."""
+    (order, _), bounds = stable_order(-sizes), group_bounds(sizes, start)
+    return {"group": order, "k_start": bounds[:-1][order], "k_end": bounds[1:][order]}
+
+
+def stable_order(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The stable order, and its inverse. Comparing every pair of few keys takes fewer kernels than a sort."""
+    places = jnp.arange(keys.size, dtype=jnp.int32)
+    if is_symbolic(keys.size) or keys.size > _FEW_GROUPS:
+        order = jnp.argsort(keys, stable=True).astype(jnp.int32)
+        return order, jnp.zeros_like(order).at[order].set(
+            places, unique_indices=True, mode="promise_in_bounds"
+        )
+    is_before = jnp.where(
+        keys[None] == keys[:, None], places[None] < places[:, None], keys[None] < keys[:, None]
+    )
+    ranks = is_before.sum(1, dtype=jnp.int32)
+    return jnp.where(ranks[None] == places[:, None], places[None], 0).sum(1, dtype=jnp.int32), ranks
+
+
 def bounds_in(inputs: Arrays) -> jax.Array:
     """`group_bounds` for each of a problem's batch."""
     sizes, start = inputs["group_sizes"], inputs.get("group_start", jnp.zeros(1, jnp.int32))

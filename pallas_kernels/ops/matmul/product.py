@@ -1,6 +1,7 @@
 """What a contraction computes: its dtypes and precision, its epilogue, and so its outputs."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ class Product(Contraction):
     def has_fixed_bits(self) -> bool:
         return self.reproducible
 
-    @property
+    @functools.cached_property
     def dtype(self) -> jnp.dtype:
         """The nominal dtype of the factors: that of one that is not quantized, or else bfloat16."""
         plain = [self.inputs[name].dtype for name in ("lhs", "rhs") if self.block(name) is None]
@@ -52,7 +53,7 @@ class Product(Contraction):
         is_narrow = jnp.issubdtype(widest, jnp.floating) and widest.itemsize < 4
         return jnp.dtype(jnp.float32) if is_narrow else widest
 
-    @property
+    @functools.cached_property
     def kept_dtype(self) -> jnp.dtype:
         """The dtype in which the factors are multiplied, unless both stay in 8 bits."""
         return self.dtype if self.dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)

@@ -5,6 +5,7 @@ Operands are named by their axes: the groups `g` share out the rows `m`, as in "
 Axes that `vmap` adds come before those, in every operand.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from pallas_kernels.core import compat
 from pallas_kernels.dispatch.sharding import vary_together
 
 type Axes = tuple[str, str, str]
@@ -39,16 +41,42 @@ def dimension_numbers(axes: Axes, mapped_axes: int) -> lax.RaggedDotDimensionNum
     )
 
 
-def _compute(
+def _by_xla(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
     mapped, mapped_axes = sizes.shape[:-1], sizes.ndim - 1
-    if mapped_axes > 1:  # On a GPU, JAX 0.11.2 reverses the order of several.
+    if mapped_axes > 1:  # JAX 0.11.2 may reverse the order of several.
         merged = (lax.collapse(x, 0, mapped_axes) for x in (lhs, rhs, sizes))
-        out = _compute(*merged, axes=axes, precision=precision, dtype=dtype)
+        out = _by_xla(*merged, axes=axes, precision=precision, dtype=dtype)
         return out.reshape(*mapped, *out.shape[1:])
     out = lax.ragged_dot_general(lhs, rhs, sizes, dimension_numbers(axes, mapped_axes), precision, dtype)
     return jnp.moveaxis(out, 0, mapped_axes) if "g" in axes[2] else out
+
+
+def _by_selection(
+    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, axes: Axes, precision: Any, dtype: jnp.dtype
+) -> jax.Array:
+    """Every row times every group, as XLA does it except on a TPU. But XLA multiplies by zeros, and so
+    spreads one group's NaN to all."""
+    if sizes.ndim > 1:
+        return jax.vmap(functools.partial(_by_selection, axes=axes, precision=precision, dtype=dtype))(
+            lhs, rhs, sizes
+        )
+    ends = jnp.cumsum(sizes)[:, None]
+    rows = lax.broadcasted_iota(sizes.dtype, (1, lhs.shape[axes[0].index("m")]), 1)
+    is_own = (ends - sizes[:, None] <= rows) & (rows < ends)
+
+    def own(x: jax.Array, names: str) -> jax.Array:
+        """`x` has an axis for the groups before these."""
+        return jnp.where(jnp.expand_dims(is_own, 2 - names.index("m")), x, jnp.zeros((), x.dtype))
+
+    (summed,) = set(axes[0]) & set(axes[1])
+    if summed == "m":
+        numbers = ([1 + axes[0].index("m")], [1 + axes[1].index("m")]), ([0], [0])
+        return lax.dot_general(own(lhs[None], axes[0]), own(rhs[None], axes[1]), numbers, precision, dtype)
+    numbers = ([axes[0].index(summed)], [axes[1].index(summed)]), ([], [])
+    every = lax.dot_general(lhs, rhs, numbers, precision, dtype).swapaxes(0, 1)
+    return own(every, "mn").sum(0, dtype)
 
 
 def _result_type(lhs: Any, rhs: Any, sizes: Any, *, axes: Axes, precision: Any, dtype: jnp.dtype) -> Any:
@@ -80,9 +108,10 @@ def _map(operands: Sequence[jax.Array], axes_in: Sequence[int | None], **options
     return product(*leading, **options), 0
 
 
-ragged_p.def_impl(_compute)
+ragged_p.def_impl(compat.eager_rule(ragged_p))
 ragged_p.def_abstract_eval(_result_type)
-mlir.register_lowering(ragged_p, mlir.lower_fun(_compute, multiple_results=False))
+mlir.register_lowering(ragged_p, mlir.lower_fun(_by_selection, multiple_results=False))
+mlir.register_lowering(ragged_p, mlir.lower_fun(_by_xla, multiple_results=False), platform="tpu")
 ad.defjvp(
     ragged_p,
     lambda tangent, lhs, rhs, sizes, **options: product(tangent, rhs, sizes, **options),

@@ -46,9 +46,9 @@ def for_kernel(
     return _without_compute_dtype(problem, rounded), rounded
 
 
-def for_gradients(problem: MatmulProblem, inputs: Arrays) -> Arrays:
+def for_gradients(problem: MatmulProblem, inputs: Arrays, launch: Launch | None = None) -> Arrays:
     """The inputs, with each factor as the other's gradient multiplies by it. Some may be absent."""
-    return inputs if problem.compute_dtype is None else _rounded(problem, inputs, None, _KEPT)[0]
+    return inputs if problem.compute_dtype is None else _rounded(problem, inputs, launch, _KEPT)[0]
 
 
 def for_both(problem: MatmulProblem, inputs: Arrays, launch: Launch) -> tuple[MatmulProblem, Arrays, Arrays]:
@@ -123,10 +123,7 @@ def _in_float8(
     labels, copies = labels[len(labels) - x.ndim :], []
     for cut in cuts:
         summed = problem.in_role(cut[-1])
-        # A sum over ragged rows is not made in 8 bits, and so needs no transposed copy.
-        minor = (
-            () if problem.ragged in summed else tuple(i for i, label in enumerate(labels) if label in summed)
-        )
+        minor = tuple(i for i, label in enumerate(labels) if label in summed)
         copies.append(Copy(_block(problem, labels, cut), minor))
     if any(problem.ragged in problem.in_role(cut[-1]) for cut in cuts):
         # Rows outside the groups may hold anything, and must not set a scale.

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref, divide
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.contraction import Contraction
-from pallas_kernels.ops.matmul.groups import group_bounds, tile_table
+from pallas_kernels.ops.matmul.groups import largest_first, tile_table
 
 type Sizes = tuple[int, ...]
 
@@ -34,6 +34,8 @@ class WorkTile:
     """How many are inside the result, where the tile is known to be at its edge."""
     row_of_tiles: tuple[Index, Index] | None = None
     """Where groups divide the rows: the tile's entry in their table, and the block's rank in its cluster."""
+    is_outside: jax.Array | None = None
+    """Whether its rows belong to no group. Its sums are then zero."""
     in_use: tuple[int, Index] | None = None
     """Some arrays may hold only the groups that have rows: their length, and this group's place there."""
 
@@ -73,6 +75,10 @@ class Scheduler:
 
     def tiles(self, refs: dict[str, Ref]) -> Index:
         return self.most_tiles
+
+    def tile_of(self, cluster: jax.Array, wave: jax.Array, clusters: int) -> jax.Array:
+        """The tile that one of the persistent `clusters` takes in a wave."""
+        return wave * clusters + cluster
 
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> WorkTile:
         """The part of a cluster's `tile` that falls to its block `rank`."""
@@ -120,10 +126,12 @@ class RaggedM(Scheduler):
         row, column = self._rasterize(tile, refs["tile_ends"][self.batch])
         group, first_row, row_end = (refs[name][row] for name in ("group", "first_row", "row_end"))
         # For the rows past the last group, one step beyond the end of k loads only zeros.
-        skipped = lax.select(group == self.batch, jnp.int32(self.steps), jnp.int32(0))
+        is_outside = group == self.batch
+        skipped = lax.select(is_outside, jnp.int32(self.steps), jnp.int32(0))
         corner, k_start = self._corner(first_row, column, rank), skipped * self.block_k
         batch, steps = lax.min(group, self.batch - 1), lax.max(self.steps - skipped, 1)
         work = WorkTile(batch, 0, *corner, k_start, steps, row_end=row_end, row_of_tiles=(row, rank))
+        work = dataclasses.replace(work, is_outside=is_outside)
         if "places_in_use" not in refs:
             return work
         return dataclasses.replace(work, in_use=(self.m, refs["places_in_use"][0, batch]))
@@ -138,15 +146,39 @@ class RaggedMWithStart(RaggedM):
 
 
 class RaggedK(Scheduler):
-    """A grouped GEMM in which each group sums its range of k to its own result. The groups are the batch."""
+    """A grouped GEMM in which each group sums its range of k to its own result. The groups are the batch.
+
+    A tile takes as long as its group is large. So that all blocks finish together, the largest groups come
+    first, and the waves are dealt out forwards and backwards in turn.
+    """
 
     def tables(self, inputs: Arrays) -> dict[str, jax.Array]:
-        return {"group_bounds": group_bounds(inputs["group_sizes"][0], _start(inputs))}
+        return largest_first(inputs["group_sizes"][0], _start(inputs))
+
+    def tile_of(self, cluster: jax.Array, wave: jax.Array, clusters: int) -> jax.Array:
+        # The last wave may be short, and so goes forwards.
+        is_backwards = (pl.cdiv(self.most_tiles, clusters) - wave) & 1 == 0
+        return wave * clusters + lax.select(is_backwards, clusters - 1 - cluster, cluster)
 
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> WorkTile:
         work = super().work(refs, tile, rank)
-        start, end = refs["group_bounds"][work.batch], refs["group_bounds"][work.batch + 1]
+        group, start, end = (refs[name][work.batch] for name in ("group", "k_start", "k_end"))
         steps, _ = divide(lax.max(end - start, 1) + (self.block_k - 1), self.block_k)
+        return dataclasses.replace(work, batch=group, out_batch=group, k_start=start, steps=steps, k_end=end)
+
+
+class RaggedKInBlocks(RaggedK):
+    """A group takes a step for each block of k that it has a part of. An empty one lies past all of them."""
+
+    def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> WorkTile:
+        work = super().work(refs, tile, rank)
+        assert work.k_end is not None
+        is_empty, past = work.k_end <= work.k_start, self.steps * self.block_k
+        start, end = (
+            jnp.where(is_empty, past, work.k_start),
+            jnp.where(is_empty, past + self.block_k, work.k_end),
+        )
+        steps, _ = divide(end - (start & -self.block_k) + (self.block_k - 1), self.block_k)
         return dataclasses.replace(work, k_start=start, steps=steps, k_end=end)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.ops.matmul.hopper import gather
 from tests.support import products
 from tests.support.comparing import assert_close
 from tests.support.experts import arguments, converted, gradients_of, layer, routed
@@ -73,6 +74,14 @@ def test_accuracy(implementation, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["swiglu", "offset", "one-expert-twice", "float16", "mxfp4", "e4m3-blocks"])
+def test_hopper_gathers_rows_inside_its_products(name, monkeypatch):
+    monkeypatch.setattr(gather, "_FEWEST_ROWS", 0)
+    jax.clear_caches()
+    assert_accurate(CASES[name](), gradients=True, implementation="hopper")
+
+
+@pytest.mark.slow
 def test_hoppers_8_bit_products_compute_what_xla_emulates():
     given = arguments((70,), 2, 3, 128, 128)
     run = functools.partial(pk.expert_mlp, compute_dtype="float8_e4m3fn")
@@ -86,3 +95,11 @@ def test_the_forward_kernels_take_biases_a_gate_and_an_offset(implementation):
     experts = routed((9,), 2, 4)[0]
     given = arguments((9,), 2, 2, 64, 64, biases=True, experts=experts)
     assert_accurate(layer(given, group_offset=1, gate_fn=clamped_gate), implementation=implementation)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_float16_output_need_be_in_range_only_once_it_is_weighted(implementation):
+    x, w = jnp.full((8, 16), 4, jnp.float16), jnp.full((2, 16, 16), 2, jnp.float16)
+    choices = np.zeros((8, 1), np.int32), np.full((8, 1), 2.0**-10, np.float32)
+    out = pk.expert_mlp(x, *choices, w, w, w, implementation=implementation)
+    np.testing.assert_array_equal(out, 128 * 128 * 32 * 2.0**-10)

@@ -172,9 +172,9 @@ def test_an_activation_may_close_over_a_scalar(implementation):
 @pytest.mark.parametrize(
     "implementation",
     [
-        named(each, slow=each != "triton")
+        named(each, slow=each not in ("triton", "xla"))
         for each in IMPLEMENTATIONS
-        if each != "xla" and "ragged" not in REFUSALS.get(each, ())
+        if "ragged" not in REFUSALS.get(each, ())
     ],
 )
 def test_nan_outside_a_group_stays_outside(implementation):
@@ -195,6 +195,20 @@ def test_nan_outside_a_group_stays_outside(implementation):
     results = with_tail(np.nan)
     np.testing.assert_equal(results, with_tail(0))
     assert all(np.isfinite(x).all() for x in results) and not results[0][171:].any()
+
+
+@pytest.mark.parametrize("both", [False, True], ids=["weights", "both"])
+@pytest.mark.parametrize(
+    "implementation",
+    [named(each, slow=each != "xla") for each in IMPLEMENTATIONS if "ragged" not in REFUSALS.get(each, ())],
+)
+def test_a_nan_scale_reaches_only_its_groups_rows(implementation, both):
+    lhs, rhs, dtype = normal((40, 256)), normal((2, 256, 128)), "float8_e4m3fn" if both else "int8"
+    lhs[30:] = rhs[1] = np.nan
+    factors = pk.quantize(lhs, dtype, (1, None)) if both else lhs, pk.quantize(rhs, dtype, (1, None, 1))
+    product = jax.jit(lambda *xs: pk.ragged_dot(*xs, np.array([20, 10]), implementation=implementation))
+    out = np.asarray(product(*factors), F32)
+    assert np.isfinite(out[:20]).all() and np.isnan(out[20:30]).all() and not out[30:].any()
 
 
 @pytest.mark.parametrize("implementation", KERNELS)

@@ -52,5 +52,5 @@ def store(
         row = corner[0] + mma.places(band, parts, columns)[0]
         sums = total[band * WARPGROUP_ROWS : (band + 1) * WARPGROUP_ROWS]
         products = [sums[:, first : first + columns] for first in range(0, sums.shape[1], columns)]
-        for name, block in plan.finish(products, functools.partial(read, row)).items():
+        for name, block in plan.finish(work, products, functools.partial(read, row)).items():
             window(name, work.out_batch, row).store(block, in_pieces=True)

@@ -4,6 +4,7 @@ Scales are powers of two. They round nothing, so a chip that widens the values m
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from jax import lax
 
 from pallas_kernels.core.problem import Arrays, Problem, describe_operands, is_symbolic
 from pallas_kernels.core.quantized import Quantized, quantize
-from pallas_kernels.ops.matmul.float8.problem import BLOCK, DTYPE, Float8Cast, power_of_two_above
+from pallas_kernels.ops.matmul.float8.problem import BLOCK, DTYPE, Float8Cast, power_of_two_above, widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ def cast(
     x = _first_order_only(x)
     kinds = [_kind(x, copy) for copy in copies]
     if launch is None or None in kinds or not _has_whole_blocks(x):
-        return [_in_passes(x, copy) for copy in copies]
+        return list(map(functools.partial(_in_passes, widened(x)), copies))
     *leading, rows, columns = x.shape
     sharding = jax.typeof(x).sharding
     *of_leading, of_rows, of_columns = sharding.spec.partitions

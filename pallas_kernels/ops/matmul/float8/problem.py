@@ -113,8 +113,13 @@ class Float8Cast(Problem):
         return self
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """To float32. On a GPU, XLA would cancel this cast against one to 16 bits, and so skip a rounding."""
+    return (lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x).astype(jnp.float32)
+
+
 def in_plain_jax(problem: Float8Cast, inputs: Arrays) -> Arrays:
-    x, outputs = inputs["x"].astype(jnp.float32), {}
+    x, outputs = widened(inputs["x"]), {}
     for copy in problem.copies:
         blocked = (-3, -1) if problem.is_square else (-1,) if copy == "rows" else (-3,)
         scale, inverse = scale_and_inverse(magnitudes(x).max(blocked, keepdims=True))

@@ -141,7 +141,9 @@ class Epilogue:
             return layouts.spread(layouts.load_vector(part, axis).astype(jnp.float32), subtile.shape, axis)
 
         first = subtile.corner[1]
-        return self.plan.finish([product[:, first : first + subtile.shape[1]] for product in products], read)
+        return self.plan.finish(
+            work, [product[:, first : first + subtile.shape[1]] for product in products], read
+        )
 
 
 def deferrable_stores(plan: Plan) -> int:

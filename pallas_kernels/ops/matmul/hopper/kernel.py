@@ -9,7 +9,7 @@ from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.matmul.hopper import mainloop
+from pallas_kernels.ops.matmul.hopper import gather, mainloop
 from pallas_kernels.ops.matmul.hopper.configs import pinned_configs, ranked_configs
 from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
 from pallas_kernels.ops.matmul.mosaic import driver
@@ -46,7 +46,14 @@ class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
 
     def run(self, problem: MatmulProblem, config: HopperConfig, chip: Chip, inputs: Arrays) -> Arrays:
         plan = Plan(driver.launched(problem), config)
-        return driver.run(mainloop.multiply, plan, chip, problem, inputs, gathers=False)
+        return driver.run(
+            mainloop.multiply,
+            plan,
+            chip,
+            problem,
+            inputs,
+            gathers=gather.is_worthwhile(plan.problem, problem),
+        )
 
 
 KERNEL = HopperMatmul()

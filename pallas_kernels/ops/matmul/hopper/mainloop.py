@@ -1,26 +1,30 @@
 """The persistent kernel: a producer warp loads the operands by TMA, and consumer warpgroups run wgmma."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
+from pallas_kernels.backends.mosaic.common import interpreter, lanes, ptx
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
 from pallas_kernels.backends.mosaic.common.launch import launch, scratch_bytes
-from pallas_kernels.backends.mosaic.hopper import mma
+from pallas_kernels.backends.mosaic.hopper import mma, row_gather
 from pallas_kernels.backends.mosaic.hopper.ping_pong import PingPong, arrive_if, wait_if
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.cluster_pipeline import ClusterPipeline
+from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays, Specs
 from pallas_kernels.ops.matmul.hopper import epilogue
 from pallas_kernels.ops.matmul.hopper.epilogue import Epilogue, Origin
+from pallas_kernels.ops.matmul.hopper.gather import Gather
 from pallas_kernels.ops.matmul.hopper.plan import MATRIX_REGISTERS, MOST_DEFERRING_STEPS, Plan
-from pallas_kernels.ops.matmul.hopper.steps import Direct, Promoted, SwapAB
+from pallas_kernels.ops.matmul.hopper.steps import Direct, Promoted, PromotedInGroups, SwapAB
 from pallas_kernels.ops.matmul.hopper.unpacked import Unpacked
 from pallas_kernels.ops.matmul.mosaic import operands
 from pallas_kernels.ops.matmul.scheduler import WorkTile
@@ -70,6 +74,8 @@ def shared_bytes(plan: Plan, store_buffers: int) -> int:
 def steps_of(plan: Plan) -> type[Direct]:
     if plan.config.swaps:
         return SwapAB
+    if plan.promotes and plan.problem.ragged == "k":
+        return PromotedInGroups
     return Unpacked if plan.config.unpacks else Promoted if plan.promotes else Direct
 
 
@@ -88,20 +94,24 @@ class _Block:
         self.plan, self.clusters, self.refs = plan, clusters, refs
         buffers, self.staging, self.pipeline = scratch
         self.scheduler, self.steps = plan.scheduler, steps_of(plan)(plan, buffers, refs)
+        self.gather = Gather.of(refs, buffers)
         self.first_tile = lax.axis_index("block")
         self.rank = lax.axis_index("cluster") if plan.cluster > 1 else 0
         self.waves = lax.div(self.scheduler.tiles(refs) - self.first_tile + (clusters - 1), clusters)
 
     def run(self, make_epilogue: MakeEpilogue) -> None:
-        self.pipeline.initialise()
+        self.pipeline.initialise(row_gather.WARPS * lanes.COUNT if self.gather else 0)
         consumers = self.plan.config.consumers
         # Where the consumers can spare them, the producer gets more registers for its schedule and addresses.
-        registers = (232, 40) if consumers == 2 and self.plan.sum_registers <= MATRIX_REGISTERS else None
+        can_spare = self.plan.sum_registers <= MATRIX_REGISTERS and not self.plan.promotes
+        registers = (232, 40) if consumers == 2 and can_spare else None
         consume = functools.partial(self._consume, make_epilogue)
-        specialise(self._produce, consume, consumers=consumers, registers=registers)
+        assist = self._gather_all if self.gather else None
+        specialise(self._produce, consume, consumers=consumers, registers=registers, assist=assist)
 
     def _work(self, number: jax.Array) -> WorkTile:
-        return self.scheduler.work(self.refs, self.first_tile + number * self.clusters, self.rank)
+        tile = self.scheduler.tile_of(self.first_tile, number, self.clusters)
+        return self.scheduler.work(self.refs, tile, self.rank)
 
     def _produce(self) -> None:
         def load_tile(number: jax.Array, item: jax.Array) -> jax.Array:
@@ -115,9 +125,35 @@ class _Block:
     def _load(self, item: jax.Array, team: jax.Array, work: WorkTile) -> None:
         def load_step(step: jax.Array, _: None) -> None:
             k = work.k_start + step * self.plan.block_k
-            self.pipeline.fill(item + step, team, functools.partial(self.steps.boxes, work, k))
+            self.pipeline.fill(item + step, team, functools.partial(self._boxes, work, k))
 
         lax.fori_loop(0, work.steps, load_step, None)
+
+    def _boxes(self, work: WorkTile, k: Index, slot: Index) -> Iterator[Box]:
+        gather = self.gather
+        if gather and interpreter.is_active():  # It runs only one warp of the producer's warpgroup.
+            gather.start(work, k, gather.read_rows(work, k, 0), 0, slot)
+        return (box for box in self.steps.boxes(work, k, slot) if not (gather and box.array is gather.array))
+
+    def _gather_all(self, warp: jax.Array) -> None:
+        @pl.when(warp < row_gather.WARPS)
+        def _() -> None:
+            lax.fori_loop(0, self.waves, functools.partial(self._gather_tile, warp), jnp.int32(0))
+            ptx.run("cp.async.wait_all;")
+
+    def _gather_tile(self, warp: jax.Array, number: jax.Array, item: jax.Array) -> jax.Array:
+        gather, work, depth = self.gather, self._work(number), self.plan.block_k
+        assert gather is not None
+
+        def gather_step(step: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
+            k = work.k_start + step * depth
+            # Read a step ahead, so that the copies need not wait for them.
+            following = gather.read_rows(work, k + depth, warp) if self.plan.problem.ragged == "k" else rows
+            self.pipeline.copy(item + step, functools.partial(gather.start, work, k, rows, warp))
+            return following
+
+        lax.fori_loop(0, work.steps, gather_step, gather.read_rows(work, work.k_start, warp))
+        return item + work.steps
 
     def _consume(self, make_epilogue: MakeEpilogue, consumer: jax.Array) -> None:
         plan, teams = self.plan, self.plan.teams
@@ -173,6 +209,9 @@ class _Block:
             if stagger and not isinstance(number, int):
                 wait_if((member == 1) & (number == work.steps - stagger))
             slot = self.pipeline.wait(item + number, team)
+            self.steps.trim(work, number, slot, member)
+            if self.gather and not interpreter.is_active():  # To wgmma, `cp.async` is an ordinary store.
+                ptx.run("fence.proxy.async.shared::cta;")
             is_first, total = total is None, self.steps.multiply(slot, member, total)
             if not self.steps.is_async:
                 self._release(item + number)

@@ -13,7 +13,7 @@ from pallas_kernels.core.quantized import FORMATS
 from pallas_kernels.ops.matmul.contraction import ADDENDS
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES, MosaicPlan
 from pallas_kernels.ops.matmul.problem import MatmulProblem
-from pallas_kernels.ops.matmul.scheduler import Scheduler, scheduler_for
+from pallas_kernels.ops.matmul.scheduler import RaggedKInBlocks, Scheduler, scheduler_for
 
 SCALE_DEPTH = 128
 """Scales that vary along k are applied at least this often."""
@@ -60,7 +60,7 @@ class Plan(MosaicPlan[HopperConfig]):
     def is_float8(self) -> bool:
         """Whether both factors go to the tensor cores as 8-bit floats."""
         problem = self.problem
-        if problem.ragged and not (problem.ragged == "m" and problem.lhs_block and problem.rhs_block):
+        if problem.ragged and not (problem.lhs_block and problem.rhs_block):
             return False
         return not (self.config.unpacks or problem.has_zero_points) and all(
             problem.inputs[name].dtype in FLOAT8S and (problem.scale_depth(name) or 0) % SCALE_DEPTH == 0
@@ -72,7 +72,7 @@ class Plan(MosaicPlan[HopperConfig]):
         """As those, or as 8-bit integers."""
         return self.is_float8 or (self.problem.sums_integers and not self.config.unpacks)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> jnp.dtype:
         return self.problem.inputs["lhs"].dtype if self.is_in_bytes else self.problem.kept_dtype
 
@@ -86,12 +86,14 @@ class Plan(MosaicPlan[HopperConfig]):
     def lhs_transposed(self) -> bool:
         """wgmma needs k as the minor axis, except in 16 bits."""
         if self.problem.ragged is not None:
-            return self.problem.ragged == "k"
+            return self.problem.ragged == "k" and not self.is_float8
         return self.problem.lhs_transposed and self.dtype in HALVES and not self.config.unpacks
 
     @functools.cached_property
     def rhs_transposed(self) -> bool:
-        return self.problem.ragged != "k" and (self.problem.rhs_transposed or self.dtype not in HALVES)
+        if self.problem.ragged == "k":
+            return self.is_float8
+        return self.problem.rhs_transposed or self.dtype not in HALVES
 
     @property
     def packing(self) -> Packing:
@@ -123,14 +125,14 @@ class Plan(MosaicPlan[HopperConfig]):
 
     # The division of the work.
 
-    @property
+    @functools.cached_property
     def block_k(self) -> int:
         return self.packing.block_k * self.team_size if self.config.unpacks else chunk_width(self.dtype)
 
     @functools.cached_property
     def scheduler(self) -> Scheduler:
         problem, config = self.problem, self.config
-        return scheduler_for(problem)(
+        return (RaggedKInBlocks if problem.ragged == "k" and self.is_float8 else scheduler_for(problem))(
             shape=(problem.batch * problem.groups, problem.m, problem.n, problem.k),
             tile=(config.block_m, config.block_n, self.block_k),
             cluster=(config.cluster_m, config.cluster_n),

@@ -82,6 +82,9 @@ class Direct:
             )
         yield from self._scale_boxes(work, k, slot)
 
+    def trim(self, work: WorkTile, step: Index, slot: Index, member: Index) -> None:
+        """Clears what a slot holds beyond the tile's range of k, if TMA could not leave that out."""
+
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Any:
         rows = self.plan.consumer_tile[0]
         return self._start(slot, member * rows, rows, total)
@@ -150,11 +153,12 @@ class Promoted(Direct):
     is_async = False
 
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Products:
-        blocks = []
+        # Loaded once for all of the consumer's rows, since these loads compete with wgmma's own.
+        blocks, of_columns = [], functools.cache(functools.partial(self._of_columns, slot))
         for block in range(self.plan.mma_blocks):
             first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
             started = self._start(slot, first_row, WARPGROUP_ROWS)
-            scales = [self._scales(slot, first_row, name) for name in self.rhs_names]
+            scales = [self._scales(slot, first_row, name, of_columns) for name in self.rhs_names]
             parts = map(scaled, scales, self._by_rhs(mma.wait(started)))
             sums = list(parts if total is None else map(lax.add, total[block], parts))
             # Pinned here, or the next block's product would start first, and need registers of its own.
@@ -164,7 +168,12 @@ class Promoted(Direct):
     def products(self, member: Index, total: Products) -> Products:
         return total
 
-    def _scales(self, slot: Index, first_row: Index, name: str) -> list[jax.Array]:
+    def _of_columns(self, slot: Index, name: str) -> jax.Array:
+        return layouts.load_vector(self.buffers[f"{name}_scale"].at[slot, 0], 1)
+
+    def _scales(
+        self, slot: Index, first_row: Index, name: str, of_columns: Callable[[str], jax.Array]
+    ) -> list[jax.Array]:
         """This step's scales, merged into as few matrices as possible."""
         shape, by_row, by_column = (WARPGROUP_ROWS, self.config.block_n), None, []
         if "lhs" in self.plan.scaled_at_each_step:
@@ -176,8 +185,7 @@ class Promoted(Direct):
                 return [scale]
             by_row *= scale
         elif name in self.plan.scaled_at_each_step:
-            vector = layouts.load_vector(self.buffers[f"{name}_scale"].at[slot, 0], 1)
-            by_column = [layouts.spread(vector, shape, 1)]
+            by_column = [layouts.spread(of_columns(name), shape, 1)]
         return by_column if by_row is None else [*by_column, layouts.spread(by_row, shape, 0)]
 
     def _has_one_scale_per_tile(self, name: str) -> bool:
@@ -185,6 +193,28 @@ class Promoted(Direct):
         assert block is not None
         step = block[problem.rhs_axes.index("n")]
         return step % self.config.block_n == 0 or step >= problem.n
+
+
+class PromotedInGroups(Promoted):
+    """The same for a sum over one group's rows, which starts and ends anywhere in a block of scales.
+
+    With k as the minor axis, TMA can start only on 16 bytes. So it loads whole blocks, and in the first and
+    the last of them each consumer zeroes the other groups' part of its lhs.
+    """
+
+    def boxes(self, work: WorkTile, k: Index, slot: Index) -> Iterator[Box]:
+        return super().boxes(dataclasses.replace(work, k_end=None), k & -self.plan.block_k, slot)
+
+    def trim(self, work: WorkTile, step: Index, slot: Index, member: Index) -> None:
+        assert work.k_end is not None
+        depth, rows = self.plan.block_k, self.plan.consumer_tile[0]
+        k = (work.k_start & -depth) + step * depth
+        first, stop = work.k_start - k, work.k_end - k
+
+        @pl.when((first > 0) | (stop < depth))
+        def _() -> None:
+            self._rows("lhs", slot, member * rows, rows).keep_columns(first, stop)
+            plgpu.commit_smem()
 
 
 def allocate_scales(plan: Plan) -> dict[str, Any]:

@@ -60,14 +60,23 @@ class Unpacked(Direct):
         yield from self._scale_boxes(work, k, slot)
 
     def multiply(self, slot: Index, member: Index, total: Any | None) -> list[jax.Array]:
-        sums = []
+        """A block's sums are scaled only once the next block's products have been issued."""
+        sums: list[Any] = [None] * len(self.rhs_names) if total is None else list(total)
+        running: list[tuple[int, mma.Accumulator, list[jax.Array]]] = []
+
+        def add_oldest() -> None:
+            i, started, scales = running.pop(0)
+            part = scaled(scales, mma.wait(started, len(running) * self._block_depth // unpack.DEPTH))
+            sums[i] = part if sums[i] is None else sums[i] + part
+
         for i, name in enumerate(self.rhs_names):
-            running = None if total is None else total[i]
             for first in range(0, self.plan.packing.block_k, self._block_depth):
-                part = self._multiply_block(slot, member, name, first)
-                running = part if running is None else running + part
-            sums.append(running)
-        return sums  # type: ignore[return-value]
+                running.append((i, *self._start_block(slot, member, name, first)))
+                if len(running) > 1:
+                    add_oldest()
+        while running:
+            add_oldest()
+        return sums
 
     def products(self, member: Index, total: Any) -> Products:
         """The consumers exchange partial sums through shared memory, and each reduces its own columns."""
@@ -94,7 +103,9 @@ class Unpacked(Direct):
         """The k that the tensor cores sum at a time."""
         return SCALE_DEPTH if self.config.scales_weights else self.plan.scale_depth
 
-    def _multiply_block(self, slot: Index, member: Index, name: str, start: int) -> jax.Array:
+    def _start_block(
+        self, slot: Index, member: Index, name: str, start: int
+    ) -> tuple[mma.Accumulator, list[jax.Array]]:
         """Multiplies in small parts, so that converting overlaps multiplying."""
         plan, depth, started, scales = self.plan, self.plan.packing.block_k, None, []
         lhs = Tile.of(self.buffers["lhs"], slot).column_band(member * depth, depth)
@@ -122,7 +133,7 @@ class Unpacked(Direct):
         assert started is not None
         if name in plan.scaled_at_each_step and not self.config.scales_weights:
             scales = [layouts.spread(plan.packing.read_scales(at(start, "scale")), started.shape, 0)]
-        return scaled(scales, mma.wait(started))
+        return started, scales
 
 
 def by_row(

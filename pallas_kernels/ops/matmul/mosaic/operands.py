@@ -11,7 +11,7 @@ from pallas_kernels.core.padding import ALIGNMENT_BYTES, is_aligned, pad_to
 from pallas_kernels.core.problem import Arrays, bytes_of
 from pallas_kernels.core.quantized import convert, picked, repeat_along, spread
 from pallas_kernels.ops.matmul.contraction import ADDENDS, ROWS_OF, factor_of, is_by_block
-from pallas_kernels.ops.matmul.groups import bounds_in, groups_in_use
+from pallas_kernels.ops.matmul.groups import groups_in_use
 from pallas_kernels.ops.matmul.mosaic.plan import STORABLE, MosaicPlan
 
 type Plan = MosaicPlan[Any]
@@ -46,11 +46,6 @@ def _prepare(plan: Plan, inputs: Arrays) -> dict[str, jax.Array]:
     arrays |= {name: inputs[name] for name in ROWS_OF.values() if name in inputs}
     for name in plan.scaled_at_the_end:
         arrays[f"{name}_scale"] = _by_block(plan, inputs, f"{name}_scale")[:, 0]
-    if problem.ragged == "m" and "lhs" in plan.scaled_at_the_end and arrays["lhs_scale"].shape[1] > 1:
-        # A row outside the groups sums to zero, but may be padding whose scale is NaN.
-        bounds, rows = bounds_in(inputs), jnp.arange(problem.m, dtype=jnp.int32)[None]
-        is_inside = (bounds[:, :1] <= rows) & (rows < bounds[:, -1:])
-        arrays["lhs_scale"] = jnp.where(is_inside, arrays["lhs_scale"], 0)
     for name, dtype in plan.loaded_with_each_step.items():
         arrays[name] = _for_each_step(plan, {**inputs, name: convert(inputs[name], dtype)}, name)
     if plan.fuses_epilogue:
@@ -157,7 +152,8 @@ def _for_each_step(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     scale = repeat_along(scale, 1, repeats, min(plan.scale_rows, scale.shape[1] * repeats))
     if problem.ragged is None:
         return _aligned(pad_to(scale, 1, plan.scale_rows))
-    if name == "lhs_scale":  # A copy starts on 16 bytes, and a group anywhere. So each tile gets its own.
+    if name == "lhs_scale" and problem.ragged == "m":
+        # A copy starts on 16 bytes, and a group anywhere. So each tile gets its own.
         within = jnp.arange(plan.scheduler.height, dtype=jnp.int32)[None]
         rows = plan.scheduler.tables(inputs)["first_row"][:, None].astype(jnp.int32) + within
         return jnp.take(scale, rows.ravel(), axis=2, mode="clip")

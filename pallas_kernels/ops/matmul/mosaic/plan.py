@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from pallas_kernels.core.problem import Specs
 from pallas_kernels.ops.matmul import epilogue
 from pallas_kernels.ops.matmul.problem import MatmulProblem
-from pallas_kernels.ops.matmul.scheduler import Scheduler
+from pallas_kernels.ops.matmul.scheduler import Scheduler, WorkTile
 
 HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOAT8S = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
@@ -134,11 +134,15 @@ class MosaicPlan[C: _Config](abc.ABC):
             dtypes = dict.fromkeys(map(partial_name, problem.rhs_names), jnp.dtype(jnp.float32))
         return {name: jax.ShapeDtypeStruct((batch, problem.m, problem.n), x) for name, x in dtypes.items()}
 
-    def finish(self, products: Sequence[jax.Array], read: Callable[[str], jax.Array]) -> dict[str, jax.Array]:
+    def finish(
+        self, work: WorkTile, products: Sequence[jax.Array], read: Callable[[str], jax.Array]
+    ) -> dict[str, jax.Array]:
         """A block of each of `outputs`. As `epilogue.finish`, but it first applies the last scales."""
         scaled = []
         for name, product in zip(self.problem.rhs_names, products, strict=True):
             scales = [read(f"{factor}_scale") for factor in ("lhs", name) if factor in self.scaled_at_the_end]
+            if work.is_outside is not None:  # Its zeros would not stop a NaN in the scale of padding.
+                scales = [jnp.where(work.is_outside, 0, scale) for scale in scales]
             scaled.append(product * functools.reduce(operator.mul, scales) if scales else product)
         if self.fuses_epilogue:
             return epilogue.finish(self.problem, scaled, read)

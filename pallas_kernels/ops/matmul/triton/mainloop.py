@@ -116,7 +116,10 @@ def _scaled(
         along["group"] = tile.group
         steps = zip(problem.labels(name)[1:], block[1:], strict=True)
         positions = [_block_of(along[label], size) for label, size in steps]
-        product = product * triton.load_shared(refs[name], _leading(problem, name, tile)[0], *positions)
+        scale = triton.load_shared(refs[name], _leading(problem, name, tile)[0], *positions)
+        if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
+            scale = jnp.where(tile.stop_step > 0, scale, 0)
+        product = product * scale
     return product
 
 
