@@ -6,7 +6,7 @@ the operands of `AttentionProblem` it may have:
                               [pages, page size, kv heads, dim or value dim], and there are `key_lengths`.
     key_scale, value_scale    float32, with the axes of key and value. Each of the first three has their
                               size or 1, and the last has an entry for each block of `scale_blocks` columns.
-    query_rows                int32 [batch, 1, 1, 1], only for the tiles of a mixed batch. The array of
+    query_rows                int32 [batch, 1, 1, 1], only for a part of a mixed batch. The array of
                               queries is then [1, tokens, heads, dim], and each sequence's start at this row.
 """
 

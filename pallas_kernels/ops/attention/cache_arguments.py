@@ -138,8 +138,10 @@ def owned_rows(
         known = np.asarray(query_starts)
         if known[0] < 0 or (known[1:] < known[:-1]).any() or int(known[-1]) > tokens:
             raise ValueError(f"query_starts must be sorted, and from 0 to the {tokens} rows, but is {known}.")
-    starts = lax.cummax(arguments.clip(gathered(starts, [0]), 0, tokens))
-    return starts[:-1], starts[1:] - starts[:-1]
+    # A running maximum. As a masked reduction it is one short kernel, where `lax.cummax` is two longer ones.
+    starts, ahead = arguments.clip(gathered(starts, [0]), 0, tokens), lax.iota(jnp.int32, batch + 1)
+    first = jnp.where(ahead[None] <= ahead[:-1, None], starts[None], 0).max(1)
+    return first, jnp.maximum(starts[1:] - first, 0)
 
 
 def stored(name: str, x: Any) -> jax.Array | Quantized:

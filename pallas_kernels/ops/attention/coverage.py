@@ -35,24 +35,6 @@ def coverages(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> 
     return found
 
 
-def without_lookups(problem: AttentionProblem, inputs: Arrays) -> tuple[AttentionProblem, Arrays]:
-    """Turns a `mask_mod` that no kernel can evaluate into a dense mask."""
-    if problem.mask_mod is None or problem.mask_mod.unsupported_reason is None:
-        return problem, inputs
-    mask = _evaluate_mask_mod(problem, inputs, 0, problem.queries)
-    inputs = {name: x for name, x in inputs.items() if name not in problem.mask_mod.operands}
-    inputs["mask"] = mask & inputs["mask"] if "mask" in inputs else mask
-    return dataclasses.replace(problem, mask_mod=None).with_operands(inputs), inputs
-
-
-def problem_without_lookups(problem: AttentionProblem) -> AttentionProblem:
-    """The problem that `without_lookups` will give."""
-    if problem.mask_mod is None or problem.mask_mod.unsupported_reason is None:
-        return problem
-    specs = jax.eval_shape(lambda inputs: without_lookups(problem, inputs)[1], problem.inputs)
-    return dataclasses.replace(problem, mask_mod=None).with_operands(specs)
-
-
 def pack_bits(mask: jax.Array, axis: int) -> jax.Array:
     """Packs each 32 booleans along `axis` into an int32, the first one lowest."""
     # XLA reduces a few bytes at memory speed, but transposes the whole mask to reduce 32 at once.
@@ -127,7 +109,7 @@ def _reduce(x: jax.Array, blocks: dict[int, int]) -> jax.Array:
 
 def _of_mask_mod(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> Coverage:
     def of_query_block(first: jax.Array) -> Coverage:
-        mask = _in_blocks(_evaluate_mask_mod(problem, inputs, first, blocking.queries), 3, blocking.keys)
+        mask = _in_blocks(evaluate_mask_mod(problem, inputs, first, blocking.queries), 3, blocking.keys)
         return Coverage(mask.any((2, 4)), mask.all((2, 4)))
 
     starts = jnp.arange(0, problem.queries, blocking.queries, dtype=jnp.int32)
@@ -139,7 +121,7 @@ def _of_mask_mod(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) 
 
 @dataclasses.dataclass(frozen=True)
 class _Band:
-    """Some queries against all keys, for every batch and head. It reads only what is constant in a head."""
+    """Some queries against all keys, for every batch and head."""
 
     inputs: Arrays
     first: jax.Array | int
@@ -153,14 +135,15 @@ class _Band:
         return lax.broadcasted_iota(jnp.int32, (1, 1, self.queries, self.keys), 3)
 
     def read(self, operand: str) -> jax.Array:
-        return self.inputs[operand]
+        x = self.inputs[operand]
+        return x if x.shape[2] == 1 else jnp.take(x, self.query_index()[0, 0, :, 0], axis=2, mode="clip")
 
 
-def _evaluate_mask_mod(
+def evaluate_mask_mod(
     problem: AttentionProblem, inputs: Arrays, first: jax.Array | int, queries: int
 ) -> jax.Array:
     assert problem.mask_mod is not None
     band = _Band(inputs, first, queries, problem.keys)
-    operands = [inputs[name] for name in problem.mask_mod.operands]
-    mask = problem.mask_mod((query_position(problem, band), band.key_index()), operands)
+    mod, arguments = problem.mask_mod, (query_position(problem, band), band.key_index())
+    mask = mod(arguments, mod.looked_up(arguments, [band.read(name) for name in mod.operands])[0])
     return jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, queries, problem.keys)))

@@ -4,16 +4,31 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from pallas_kernels.core import elementwise
 from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.dispatch.sharding import bind_varying
+
+type By = Literal["head", "query", "key", "distance", "both"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """One entry of a table, which a scalarized mod takes as an operand."""
+
+    operand: str
+    table: str
+    index: ScalarFunction
+    """Into the flattened table. It takes the mod's arguments, and the operands before this one."""
+    by: By
+    """What the index depends on, besides batch and head."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +51,33 @@ class Mod:
     """Its value and derivative by the score alone."""
     in_kernel: bool = dataclasses.field(compare=False, repr=False)
     is_gated: bool = dataclasses.field(default=False, repr=False)
+    operand_slopes: ScalarFunction | None = dataclasses.field(default=None, repr=False)
+    """Its derivatives by the operands that are floats."""
+    scalarized: "Mod | None" = dataclasses.field(default=None, repr=False)
+    """If it indexes tables, the same function with those entries as its last operands."""
+    lookups: tuple[Lookup, ...] = dataclasses.field(default=(), repr=False)
+    """Of a scalarized mod."""
+
+    @property
+    def for_kernels(self) -> "Mod":
+        return self.scalarized or self
+
+    def looked_up(
+        self, arguments: Sequence[jax.Array], operands: Sequence[Any]
+    ) -> tuple[list[jax.Array], dict[str, jax.Array]]:
+        """The operands with each table replaced by its entries, and their indices.
+
+        Inside a kernel, a table is a function of the indices.
+        """
+        values, indices = list(operands), {}
+        for lookup in self.lookups:
+            place = self.operands.index(lookup.operand)
+            (index,) = lookup.index.on_blocks(*arguments, *values[:place])
+            values[place] = (
+                operands[place](index) if callable(operands[place]) else take(operands[place], index)
+            )
+            indices[lookup.operand] = index
+        return values, indices
 
     def __call__(self, arguments: Sequence[jax.Array], operands: Sequence[jax.Array]) -> jax.Array:
         """Evaluates it elementwise on ([score,] query position, key position) and its operands' values.
@@ -72,9 +114,25 @@ class Mod:
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
+def _bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
+    """A table may be wider than it was traced. Entries are then rounded once they are picked, so that the
+    table's gradient is not added up in 16 bits."""
+
+    def as_traced(x: Any, variable: Any) -> Any:
+        is_wider = jnp.result_type(x) == jnp.float32 and variable.aval.dtype.itemsize < 4
+        return x.astype(variable.aval.dtype) if is_wider else x
+
+    if equation.primitive.name not in elementwise.LOOKUPS:
+        arguments = [
+            as_traced(x, at) if np.ndim(x) else x for x, at in zip(arguments, equation.invars, strict=True)
+        ]
+        return bind_varying(equation, arguments)
+    return list(map(as_traced, bind_varying(equation, arguments), equation.outvars))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _on_scalars(mod: Mod, *scalars: Any) -> jax.Array:
-    return jnp.asarray(mod.value.run(bind_varying, *scalars[: len(mod.value.jaxpr.invars)])[0])
+    return jnp.asarray(mod.value.run(_bind, *scalars[: len(mod.value.jaxpr.invars)])[0])
 
 
 @_on_scalars.defjvp
@@ -84,7 +142,7 @@ def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
     moving = [tangents[i] for i in floats_among(scalars)]
 
     def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-        results = bind_varying(equation, arguments)
+        results = _bind(equation, arguments)
         is_lookup = equation.primitive.name in elementwise.LOOKUPS
         if mod.is_gated and is_lookup and any(arguments[0] is x for x in moving):
             return [jnp.where(scalars[-1], x, 0) for x in results]
@@ -92,6 +150,12 @@ def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
 
     value, tangent = mod.with_tangent.run(bind, *scalars[: len(mod.value.jaxpr.invars)], *moving)
     return value, tangent
+
+
+def take(table: jax.Array, index: jax.Array) -> jax.Array:
+    """From a flat table for each batch element and head. The indices broadcast to the scores' shape."""
+    batch, head = (lax.broadcasted_iota(jnp.int32, (*table.shape[:2], 1, 1), axis) for axis in (0, 1))
+    return table[:, :, 0, 0].at[batch, head, index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def floats_among(scalars: Sequence[Any]) -> list[int]:

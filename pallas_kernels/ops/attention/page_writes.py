@@ -117,6 +117,8 @@ def _written(
     is_kept = (within >= 0) & (within < counts[sequence]) & (entry >= 0) & (entry < table.shape[1])
     # Dropped tokens go past the pool, each to a place of its own, so that the stores need not be atomic.
     page = jnp.where(is_kept & (page >= 0) & (page < pages), page, pages + row)
+    # Fused into the scatter, all of this would be worked out again for each element.
+    page, slot = lax.optimization_barrier((page, slot))
 
     def put(x: jax.Array, rows: jax.Array) -> jax.Array:
         return x.at[page, slot].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)

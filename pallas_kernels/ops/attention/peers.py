@@ -22,7 +22,7 @@ def _with_dense_mask(call: Attention) -> Attention:
 
 def _options(call: Attention, inputs: Inputs) -> dict[str, Any]:
     """The arguments that `jax.nn.dot_product_attention` and tokamax have in common."""
-    refuse(call, "sinks", "alibi", "radius", "page_size", "cache_dtype")
+    refuse(call, "sinks", "alibi", "table", "radius", "page_size", "cache_dtype")
     if call.looks_back and call.queries < call.keys:
         raise NotImplementedError("it has no query offset")
     return {
@@ -47,7 +47,7 @@ def _cudnn_padded(call: Attention, inputs: Inputs) -> jax.Array:
 
 
 def _cudnn_packed(call: Attention, inputs: Inputs) -> jax.Array:
-    refuse(call, "soft_cap", "sinks", "alibi", "bias", "window", "uneven")
+    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "window", "uneven")
     cudnn = compat.cudnn_attention()
     starts = np.unique(np.array([0, *call.documents], np.int32))
     lengths = np.tile(np.diff(starts, append=call.keys).astype(np.int32), (call.batch, 1))
@@ -65,7 +65,7 @@ def _cudnn_packed(call: Attention, inputs: Inputs) -> jax.Array:
 
 
 def _cudnn_paged(call: Attention, inputs: Inputs) -> jax.Array:
-    refuse(call, "soft_cap", "sinks", "window", "cache_dtype", "alibi", "latent", "prompts")
+    refuse(call, "soft_cap", "sinks", "window", "cache_dtype", "alibi", "table", "latent", "prompts")
     if not call.page_size:
         raise NotImplementedError("the cache is not paged")
     cudnn, table = compat.cudnn_attention(), inputs["page_table"][:, None, :, None]
@@ -82,7 +82,7 @@ def _cudnn_paged(call: Attention, inputs: Inputs) -> jax.Array:
 
 def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
     """Its causal mask ends at the last key, as ours does here. Documents go in its packed form."""
-    refuse(call, "soft_cap", "sinks", "alibi", "bias", "uneven", "page_size", "cache_dtype")
+    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "uneven", "page_size", "cache_dtype")
     library, operands = (
         importlib.import_module("flash_attn3_jax"),
         [inputs[x] for x in ("query", "key", "value")],
@@ -100,7 +100,7 @@ def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
 
 def _sdpa_layout(call: Attention, inputs: Inputs) -> Inputs:
     """FlashAttention-2 keeps heads inside tokens, as we do."""
-    refuse(call, "soft_cap", "sinks", "alibi", "bias", "uneven", "page_size", "cache_dtype")
+    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "uneven", "page_size", "cache_dtype")
     refuse(call, "window", "radius", "documents")
     if call.causal and call.queries != call.keys:
         raise NotImplementedError("it has no query offset")
@@ -120,7 +120,9 @@ def _flash_attention_2(call: Attention, tensors: Inputs) -> Any:
 
 def _fa3_forward_layout(call: Attention, inputs: Inputs) -> Inputs:
     """It has no pages. It takes a latent cache as values, and keys that hold only the other columns."""
-    refuse(call, "backward", "sinks", "alibi", "bias", "window", "radius", "documents", "cache_dtype")
+    refuse(
+        call, "backward", "sinks", "alibi", "table", "bias", "window", "radius", "documents", "cache_dtype"
+    )
     inputs = contiguous(call, inputs)
     if not call.latent:
         return inputs
@@ -157,7 +159,7 @@ def _blocked(call: Attention, inputs: Inputs) -> jax.Array:
 
 _cudnn, _xla = functools.partial(_stock_attention, "cudnn"), functools.partial(_stock_attention, "xla")
 _mosaic, _triton = functools.partial(_tokamax, "mosaic"), functools.partial(_tokamax, "triton")
-_plain = with_options(alibi=False, reproducible=False, page_size=None, latent=False, prompts=None)
+_plain = with_options(alibi=False, table=None, reproducible=False, page_size=None, latent=False, prompts=None)
 
 PEERS = {
     "cudnn": Peer("cuDNN", _cudnn, _with_dense_mask, needs="cuda"),

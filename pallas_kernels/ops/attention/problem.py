@@ -82,15 +82,6 @@ class AttentionProblem(Problem):
         return self.inputs["query"].dtype
 
     @property
-    def score_mod_unsupported_reason(self) -> str | None:
-        """Why no Pallas kernel can take the `score_mod`."""
-        if not (mod := self.score_mod):
-            return None
-        if not mod.unsupported_reason and set(mod.operands) & set(self.auxiliary_gradients):
-            return "it makes no gradient for an array that score_mod closes over"
-        return mod.unsupported_reason
-
-    @property
     def score_dtype(self) -> jnp.dtype:
         return jnp.dtype(jnp.float64 if self.dtype == jnp.float64 else jnp.float32)
 

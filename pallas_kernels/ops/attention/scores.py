@@ -5,7 +5,7 @@ products, and spreads what belongs to a row over the block.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import visibility
 from pallas_kernels.ops.attention.block import Block, query_position
+from pallas_kernels.ops.attention.mods import floats_among
 from pallas_kernels.ops.attention.problem import NO_WEIGHTS, AttentionProblem
 
 LOG2_E = math.log2(math.e)
@@ -29,6 +30,9 @@ class Scores(NamedTuple):
     """The tanh of the soft cap."""
     mod_slope: jax.Array | None
     """The derivative of `score_mod`, in a backward pass."""
+    mod_inputs: Sequence[jax.Array] = ()
+    mod_indices: Arrays | None = None
+    """Of the entries that `score_mod` gathered."""
 
 
 def unit(problem: AttentionProblem) -> float:
@@ -45,7 +49,7 @@ def log2_unit(problem: AttentionProblem) -> float:
 def from_dots(problem: AttentionProblem, block: Block, dots: jax.Array, *, partial: bool) -> Scores:
     """`dots` are float32 or wider. Only a `partial` block is masked."""
     factor = block.read("scale").astype(dots.dtype) if problem.scale is None else problem.scale
-    values, capped, mod_slope = dots, None, None
+    values, capped, mod_slope, mod_inputs, mod_indices = dots, None, None, [], None
     if problem.soft_cap:
         values = capped = jnp.tanh(dots * (factor / problem.soft_cap))
         factor = problem.soft_cap
@@ -56,7 +60,8 @@ def from_dots(problem: AttentionProblem, block: Block, dots: jax.Array, *, parti
         values, ends_in_product = values + block.read("bias").astype(dots.dtype), False
     if mod := problem.score_mod:
         arguments = (values, query_position(problem, block), block.key_index())
-        operands = [block.read(name) for name in mod.operands]
+        operands, mod_indices = mod.looked_up(arguments, [block.read(name) for name in mod.operands])
+        mod_inputs = [*arguments, *operands]
         if problem.is_backward:
             values, mod_slope = mod.value_and_slope(arguments, operands)
         else:
@@ -65,7 +70,7 @@ def from_dots(problem: AttentionProblem, block: Block, dots: jax.Array, *, parti
     values = unfused(values) if ends_in_product else values
     if partial and (visible := visibility.visible(problem, block)) is not None:
         values = jnp.where(visible, values, -jnp.inf)
-    return Scores(values, capped, mod_slope)
+    return Scores(values, capped, mod_slope, mod_inputs, mod_indices)
 
 
 def _ends_in_sum(jaxpr: Jaxpr) -> bool:
@@ -132,10 +137,31 @@ def gradients(
     The second still lacks `late_scale`, and a traced scale.
     """
     d_bias = weights * (after_dropout(problem, block, d_weights) - delta)
-    if scores.mod_slope is not None:  # which may be NaN where the score is hidden
-        d_bias = jnp.where(weights == 0, 0.0, d_bias * scores.mod_slope)
+    if (mod := problem.score_mod) and mod.with_slope and scores.mod_slope is not None:
+        d_bias = _times_slope(d_bias, scores.mod_slope, weights, mod.with_slope.inputs_read(1))
     d_dots = d_bias if scores.capped is None else d_bias * (1 - scores.capped * scores.capped)
     return d_bias, d_dots if _early_scale(problem) == 1 else d_dots * _early_scale(problem)
+
+
+def operand_gradients(
+    problem: AttentionProblem, block: Block, scores: Scores, *of_softmax: jax.Array, names: Sequence[str]
+) -> Iterator[tuple[str, jax.Array, jax.Array | None]]:
+    """For these operands of `score_mod`: the name, each score's term of the gradient, and any indices."""
+    if not names:
+        return
+    mod, (weights, d_weights, delta) = problem.score_mod, of_softmax
+    assert mod and mod.operand_slopes and scores.mod_indices is not None
+    d_values = weights * (after_dropout(problem, block, d_weights) - delta)
+    slopes = mod.operand_slopes.on_blocks(*scores.mod_inputs)
+    for number, place in enumerate(floats_among(scores.mod_inputs[3:])):
+        if (name := mod.operands[place]) in names:
+            terms = _times_slope(d_values, slopes[number], weights, mod.operand_slopes.inputs_read(number))
+            yield name, terms, scores.mod_indices.get(name)
+
+
+def _times_slope(d_values: jax.Array, slope: jax.Array, weights: jax.Array, reads: list[bool]) -> jax.Array:
+    """Unless it is a constant, a slope may be NaN where the score is hidden."""
+    return jnp.where(weights == 0, 0.0, d_values * slope) if any(reads) else d_values * slope
 
 
 def _early_scale(problem: AttentionProblem) -> float:

@@ -1,6 +1,10 @@
 """Traces a user's function on scalars, and splits it into a `Mod` and the operands that it reads."""
 
+import contextlib
+import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from pallas_kernels.core import elementwise
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.dispatch.sharding import gathered
-from pallas_kernels.ops.attention.mods import Mod, floats_among
+from pallas_kernels.ops.attention import scalarize
+from pallas_kernels.ops.attention.mods import By, Lookup, Mod, floats_among
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
 _NARROWER = {np.dtype(f"{kind}64"): np.dtype(f"{kind}32") for kind in ("float", "int", "uint")}
@@ -67,7 +71,12 @@ def _trace(
         axes = (by_batch[index], by_head[index], None, None)
         operands[f"{name}_{index}"] = lax.expand_dims(value, [i for i, by in enumerate(axes) if by is None])
     tables = [jax.ShapeDtypeStruct(x.shape[4:], x.dtype) for x in operands.values()]
-    return _build(name, inside, [*score, _INDEX, _INDEX, *tables], tuple(operands)), operands
+    scalars = [*score, _INDEX, _INDEX, *tables]
+    mod = _build(name, inside, scalars, tuple(operands))
+    if any(table.shape for table in tables):
+        with contextlib.suppress(scalarize.NotScalarError):
+            mod = dataclasses.replace(mod, scalarized=_scalarized(name, inside, scalars, tuple(operands)))
+    return mod, operands
 
 
 def _trace_whole(
@@ -155,16 +164,93 @@ def _build(
     function: Callable[..., Any],
     scalars: Sequence[jax.ShapeDtypeStruct],
     operands: tuple[str, ...],
+    lookups: tuple[Lookup, ...] = (),
 ) -> Mod:
-    value, with_tangent, with_slope = _inline(function, scalars), None, None
-    reason = _unsupported_reason(value, len(operands))
+    # A vector of one token is a scalar, which only a mask may be.
+    spread = {x.operand for x in lookups if x.by in ("distance", "both") or name == "mask_mod"}
+    varies = [True] * (len(scalars) - len(operands)) + [operand in spread for operand in operands]
+    value, with_tangent, with_slope, operand_slopes = _inline(function, scalars), None, None, None
+    reasons = [
+        _unsupported_reason(value, varies),
+        *(x.index.unsupported_reason for x in lookups if x.by == "both"),
+    ]
+    reason = next(filter(None, reasons), None)
     if name == "score_mod":
-        tangents = [scalars[i] for i in floats_among(scalars)]
+        floats = floats_among(scalars)
+        tangents = [scalars[i] for i in floats]
         with_tangent = _inline(functools.partial(_jvp, function, len(scalars)), [*scalars, *tangents])
         if reason is None:
             with_slope = _inline(jax.value_and_grad(function), scalars)
-            reason = _unsupported_reason(with_slope, len(operands))
-    return Mod(operands, reason and f"{name} {reason}", value, with_tangent, with_slope, in_kernel=not reason)
+            reason = _unsupported_reason(with_slope, varies)
+            operand_slopes = _inline(jax.grad(function, floats[1:]), scalars) if floats[1:] else None
+    reason = reason and f"{name} {reason}"
+    return Mod(
+        operands,
+        reason,
+        value,
+        with_tangent,
+        with_slope,
+        not reason,
+        operand_slopes=operand_slopes,
+        lookups=lookups,
+    )
+
+
+def _scalarized(
+    name: str, function: Callable[..., Any], inputs: Sequence[jax.ShapeDtypeStruct], operands: tuple[str, ...]
+) -> Mod:
+    """Takes the tables out of the operands, and puts each entry that the function reads at their end."""
+    whole, first_operand = ScalarFunction.trace(function, inputs), len(inputs) - len(operands)
+    scalars = [x for x in inputs if not x.shape]
+    names = [operand for operand, x in zip(operands, inputs[first_operand:], strict=True) if not x.shape]
+    known = len(scalars)
+
+    def run(*values: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        """The result, and the index of each lookup. Entries that `values` lacks are zeros."""
+        indices, entries = [], iter(values[known:])
+        read.clear()
+
+        def look_up(number: int, index: jax.Array, dtype: np.dtype) -> jax.Array:
+            indices.append(index)
+            read.append((operands[number - first_operand], dtype))
+            return next(entries, jnp.zeros((), dtype))
+
+        return scalarize.evaluate(whole, look_up, values[:known]), indices
+
+    read: list[tuple[str, np.dtype]] = []
+    jax.eval_shape(run, *scalars)
+    kinds: list[By] = ["both", "query", "key"][-first_operand:] + ["head"] * len(names)  # type: ignore[assignment]
+    lookups = []
+    for number, (table, dtype) in enumerate(list(read)):
+        index = _inline(lambda *values: run(*values)[1][number], scalars)  # noqa: B023
+        by = _depends_on(index, kinds)
+        kinds.append("both" if by == "distance" and name == "mask_mod" else by)
+        lookups.append(Lookup(f"{table}_{number}", table, index, kinds[-1]))
+        scalars.append(jax.ShapeDtypeStruct((), dtype))
+    names += [lookup.operand for lookup in lookups]
+    return _build(name, lambda *values: run(*values)[0], scalars, tuple(names), tuple(lookups))
+
+
+def _depends_on(index: ScalarFunction, inputs: Sequence[By]) -> By:
+    """`inputs` says that of the score, both positions and the operands."""
+    read = set(itertools.compress(inputs, index.inputs_read(0))) - {"head"}
+    if len(read) <= 1:
+        return read.pop() if read else "head"
+    # What each value gains when both positions move on by one, or NaN where that is not a constant.
+    gains = [0 if by in ("head", "distance") else math.nan for by in inputs]
+    gains[inputs.index("query")] = gains[inputs.index("key")] = 1
+    known = dict(zip(index.jaxpr.invars, gains, strict=True))
+    for equation in index.jaxpr.eqns:
+        name, atoms = equation.primitive.name, equation.invars
+        terms = [0 if isinstance(x, core.Literal) else known.get(x, 0) for x in atoms]
+        factors = [x.val for x in atoms if isinstance(x, core.Literal)]
+        signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}.get(name)
+        signs = (factors[0],) * 2 if name == "mul" and factors else signs
+        gain = math.nan if any(terms) else 0
+        if signs and equation.outvars[0].aval.dtype == np.int32:  # type: ignore[attr-defined]
+            gain = sum(float(sign) * term for sign, term in zip(signs, terms, strict=True))
+        known |= dict.fromkeys(equation.outvars, gain)
+    return "distance" if known[index.jaxpr.outvars[0]] == 0 else "both"  # type: ignore[index]
 
 
 def _jvp(function: Callable[..., Any], count: int, *scalars_and_tangents: jax.Array) -> Any:
@@ -183,11 +269,11 @@ def _jvp(function: Callable[..., Any], count: int, *scalars_and_tangents: jax.Ar
     return value, sum(jnp.sum(x * y).astype(value.dtype) for x, y in zip(gradients, tangents, strict=True))
 
 
-def _unsupported_reason(function: ScalarFunction, operand_count: int) -> str | None:
+def _unsupported_reason(function: ScalarFunction, varies: Sequence[bool]) -> str | None:
     if any(aval.shape for aval in function.program.in_avals):
-        return "looks up a table by position"
-    _, is_read = partial_eval.dce_jaxpr(function.jaxpr, [True] * len(function.jaxpr.outvars))
-    is_uniform = not any(is_read[: len(is_read) - operand_count])  # Mosaic GPU has no layout for that.
+        return "computes with arrays, not single entries of them"
+    is_read = function.inputs_read(*range(len(function.jaxpr.outvars)))
+    is_uniform = not any(itertools.compress(is_read, varies))  # Mosaic GPU has no layout for that.
     return function.unsupported_reason or ("is the same for every query and key" if is_uniform else None)
 
 

@@ -81,7 +81,8 @@ def visible(problem: AttentionProblem, block: Block) -> jax.Array | None:
     if problem.has("mask"):
         conditions.append(block.read("mask"))
     if mod := problem.mask_mod:
-        conditions.append(mod((position, key), [block.read(name) for name in mod.operands]))
+        operands, _ = mod.looked_up((position, key), [block.read(name) for name in mod.operands])
+        conditions.append(mod((position, key), operands))
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 

@@ -42,6 +42,8 @@ class Attention(Workload):
     bias: bool = False
     """A bias of shape [1, heads, queries, keys]."""
     alibi: bool = False
+    table: int | None = None
+    """A `score_mod` adds a learned bias for each head and relative position, clipped to this distance."""
     documents: tuple[int, ...] = ()
     """Where each packed document starts."""
     dense_mask: bool = False
@@ -72,6 +74,8 @@ class Attention(Workload):
             raise ValueError(
                 "offset_only needs uneven, causal and fewer queries than keys, and no page_size."
             )
+        if self.table and (self.alibi or self.queries != self.keys):
+            raise ValueError("table needs as many queries as keys, and no alibi.")
         if self.dense_mask and not self.documents:
             raise ValueError("dense_mask needs documents.")
         if self.page_size and self.keys % self.page_size:
@@ -200,6 +204,8 @@ class Attention(Workload):
             inputs["lengths"] = jnp.asarray(self.lengths)
         if self.bias:
             inputs["bias"] = self._normal(noise, 3, (1, self.heads, self.queries, self.keys))
+        if self.table:
+            inputs["table"] = self._normal(noise, 5, (self.heads, 2 * self.table + 1)).astype(jnp.float32)
         if self.sinks:
             inputs["sinks"] = self._normal(noise, 4, (self.heads,)).astype(jnp.float32)
         if self.documents:
@@ -222,6 +228,10 @@ class Attention(Workload):
             slopes = jnp.asarray(self.slopes)
             options["score_mod"] = lambda score, _, head, row, column: (
                 score + slopes[head] * (column - row).astype(jnp.float32)
+            )
+        if reach := self.table:
+            options["score_mod"] = lambda score, _, head, row, column: (
+                score + inputs["table"][head, jnp.clip(column - row, -reach, reach) + reach]
             )
         if self.page_size:
             options["query_starts"] = inputs.get("query_starts") if self.prompts else None
@@ -281,8 +291,10 @@ def _attend(call: Attention, inputs: Inputs, rows: jax.Array | slice) -> jax.Arr
         scores = call.soft_cap * jnp.tanh(scores / call.soft_cap)
     if call.bias:
         scores += inputs["bias"][:, :, rows].astype(jnp.float32)
+    row = jnp.arange(call.queries, dtype=jnp.int32)[rows].reshape(1, 1, -1, 1)
+    if call.table:
+        scores += inputs["table"][None, :, jnp.clip(column - row, -call.table, call.table)[0, 0] + call.table]
     if call.alibi:
-        row = jnp.arange(call.queries, dtype=jnp.int32)[rows].reshape(1, 1, -1, 1)
         scores += call.slopes.reshape(1, -1, 1, 1) * (column - row).astype(jnp.float32)
     first, stop = (jnp.asarray(edge)[:, rows][:, None, :, None] for edge in call.visible_keys())
     scores = jnp.where((first <= column) & (column < stop), scores, -jnp.inf)

@@ -16,7 +16,7 @@ from tests.ops.attention import oracle
 from tests.support import emulator
 
 ON_GPU = jax.default_backend() == "gpu"
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "learned")
 SMALL_BLOCKS = {name: {"block_q": 64, "block_k": 64} for name in ("forward", "backward")}
 
 _REGISTERED = dict.fromkeys(kernel.implementation for kernel in registry.kernels("attention"))
@@ -74,7 +74,10 @@ def inputs(
 
 
 class Case:
-    """Keyword arguments of `flash_attention`. NumPy arrays are traced, and floating ones differentiated."""
+    """Keyword arguments of `flash_attention`. NumPy arrays are traced, and floating ones differentiated.
+
+    An array "learned" is the last argument of `score_mod`.
+    """
 
     wide_scores = False
 
@@ -100,9 +103,10 @@ class Case:
 
         def function(moving, fixed, cotangents):
             def attend(moving):
-                results = pk.flash_attention(
-                    **moving, **fixed, **static, **extra, implementation=implementation
-                )
+                given = moving | fixed | static | extra
+                if (learned := given.pop("learned", None)) is not None:
+                    given["score_mod"] = lambda *at: static["score_mod"](*at, learned)
+                results = pk.flash_attention(**given, implementation=implementation)
                 return results if isinstance(results, tuple) else (results,)
 
             results, pull_back = jax.vjp(attend, moving)

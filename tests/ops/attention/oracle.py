@@ -4,6 +4,8 @@ In float64 it is the truth. Rounded as a plain model rounds, its distance from t
 for a kernel's.
 """
 
+import contextlib
+
 import jax
 import numpy as np
 
@@ -41,11 +43,16 @@ def visible(arguments):
     return seen
 
 
+@contextlib.contextmanager
+def _on_cpu(is_wide):
+    with jax.enable_x64(is_wide), jax.numpy_dtype_promotion("standard"), jax.default_device("cpu"):
+        yield
+
+
 def _on_every_score(function, *arrays):
     """A user's function can only be evaluated by JAX. This does it on the CPU, in the arrays' precision."""
     arrays = np.broadcast_arrays(*arrays)
-    is_wide = any(x.dtype == np.float64 for x in arrays)
-    with jax.enable_x64(is_wide), jax.numpy_dtype_promotion("standard"), jax.default_device("cpu"):
+    with _on_cpu(any(x.dtype == np.float64 for x in arrays)):
         results = jax.jit(jax.vmap(function))(*(x.ravel() for x in arrays))
     return jax.tree.map(lambda x: np.asarray(x).reshape(arrays[0].shape), results)
 
@@ -102,9 +109,11 @@ def _attention(arguments, d_out, d_lse, kept, wide, score_product, product):
     if cap:
         scores, cap_slope = cap * np.tanh(scores / cap), 1 - np.tanh(scores / cap) ** 2
     scores = scores + bias
+    mod_inputs, learned = (scores, *_indices(arguments)), _learned(arguments, wide)
     if "score_mod" in arguments:
         scores, mod_slope = _on_every_score(
-            jax.value_and_grad(arguments["score_mod"]), scores, *_indices(arguments)
+            jax.value_and_grad(lambda *at: arguments["score_mod"](*at, *map(jax.numpy.asarray, learned))),
+            *mod_inputs,
         )
     seen = visible(arguments)
     scores, mod_slope = np.where(seen, scores, -np.inf), np.where(seen, mod_slope, 0)
@@ -133,4 +142,20 @@ def _attention(arguments, d_out, d_lse, kept, wide, score_product, product):
         "bias": d_bias.sum(tuple(i for i in range(4) if bias_shape[i] == 1)).reshape(bias.shape),
         "sinks": (sink_weights * per_row).sum((0, 2, 3)),
         "scale": (d_scaled * dots).sum(),
+        "learned": _learned_gradient(arguments, mod_inputs, seen, weights * (d_weights + per_row)),
     }
+
+
+def _learned(arguments, wide):
+    return [np.asarray(arguments["learned"], wide)] if "learned" in arguments else []
+
+
+def _learned_gradient(arguments, mod_inputs, seen, d_scores):
+    """Over the visible scores alone, since the function may be NaN at others."""
+    if "learned" not in arguments:
+        return np.zeros(())
+    *at, d_scores = (np.broadcast_to(x, seen.shape)[seen] for x in (*mod_inputs, d_scores))
+    function = jax.vmap(arguments["score_mod"], (0, 0, 0, 0, 0, None))
+    gradient = jax.jit(jax.grad(lambda learned, d_scores, *at: function(*at, learned) @ d_scores))
+    with _on_cpu(d_scores.dtype == np.float64):
+        return np.asarray(gradient(*_learned(arguments, d_scores.dtype), d_scores, *at))

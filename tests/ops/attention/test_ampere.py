@@ -13,7 +13,6 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.core.chip import named
-from pallas_kernels.dispatch.choice import eligible
 from pallas_kernels.dispatch.lowering import run_kernel
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.attention.ampere.kernel import KERNEL
@@ -226,13 +225,6 @@ def test_the_largest_config_takes_no_more_shared_memory_than_the_chip_has(name):
         run = functools.partial(run_kernel, KERNEL, problem, largest, chip)
         kernels = offline.mosaic_kernels(offline.lower_for(run, dict(problem.inputs), chip=chip))
         assert chip.scratch_bytes // 2 < max(kernel.shared_bytes for kernel in kernels) <= chip.scratch_bytes
-
-
-@pytest.mark.parametrize("chip", ["A100", "H100"])
-def test_it_runs_only_when_it_is_named(chip):
-    for problem in problems(["gpt-2"]):
-        assert KERNEL not in eligible(problem, named(chip))
-        assert eligible(problem, named(chip), "ampere") == [KERNEL]
 
 
 def test_reproducible_gradients_add_nothing_atomically():

@@ -49,7 +49,8 @@ def test_pages_are_rounded_as_they_are_read(stored):
     out = compiled(query, pages, pages, *places)
     assert out.dtype == np.float32
     narrow = (x.astype(BF16) for x in (query, pages, pages))
-    np.testing.assert_array_equal(out, np.float32(jit(attend)(*narrow, *places)))
+    # On a GPU, XLA may leave a float32 result unrounded.
+    np.testing.assert_array_equal(np.asarray(out).astype(BF16), jit(attend)(*narrow, *places))
 
 
 def test_a_kernel_refuses_pages_of_another_dtype():

@@ -167,7 +167,6 @@ def test_wider_heads_are_refused_with_the_reason():
         offline.lower_for(*training_step(dim=512, implementation="hopper"))
 
 
-@pytest.mark.triton
 def test_float16_gradients_with_a_traced_scale_go_to_a_kernel_that_cannot_overflow(caplog):
     def loss(x, scale):
         return pk.flash_attention(x, x, x, scale=scale).sum()
@@ -175,7 +174,7 @@ def test_float16_gradients_with_a_traced_scale_go_to_a_kernel_that_cannot_overfl
     x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.float16)
     with offline.pretending("H100"):
         calls = pk.explain(jax.value_and_grad(loss), x, jax.ShapeDtypeStruct((), jnp.float32))
-    assert [call.implementation for call in calls] == ["triton", "triton"]
+    assert [call.implementation for call in calls] == ["ampere", "ampere"]
     assert "pass scale as a Python number" in caplog.text
 
 

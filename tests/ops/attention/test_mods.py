@@ -53,7 +53,7 @@ ELEMENTWISE = {
 }
 OBSTRUCTED = {
     "is the same for every query and key": lambda s, b, h, q, k: h,
-    "looks up a table": lambda s, b, h, q, k: s * jnp.asarray(TABLE)[h, q - k + SIZE],
+    "computes with arrays": lambda s, b, h, q, k: s * jnp.asarray(TABLE)[h, q - k + SIZE],
     "uses the primitive 'atan'": lambda s, b, h, q, k: jnp.arctan(s),
     "computes in bfloat16": lambda s, b, h, q, k: s.astype(jnp.bfloat16) * 2,
 }
@@ -127,7 +127,7 @@ def test_operands_have_size_one_where_they_are_constant():
     assert shapes(ELEMENTWISE["alibi"]) == [(1, HEADS, 1, 1)]
     assert shapes(ELEMENTWISE["prefix"]) == [(BATCH, 1, 1, 1)]
     assert shapes(neighbourhood) == []
-    assert (1, 1, 1, 1, *TABLE.shape) in shapes(OBSTRUCTED["looks up a table"])
+    assert (1, 1, 1, 1, *TABLE.shape) in shapes(OBSTRUCTED["computes with arrays"])
 
 
 def test_x64_does_not_keep_a_mod_from_kernels():

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels.ops.attention import arguments
-from pallas_kernels.ops.attention.coverage import pack_bits, without_lookups
+from pallas_kernels.ops.attention.coverage import pack_bits
+from pallas_kernels.ops.attention.lookups import hoisted
 from pallas_kernels.ops.attention.plan import Visits, make_plan, most_partial_blocks
 from pallas_kernels.ops.attention.visibility import Blocking
 
@@ -63,7 +64,7 @@ def visited_blocks(plan, batch, head, tile):
 
 
 def check(pattern, blocking, *, is_tight):
-    problem, inputs = without_lookups(*pattern.canonical())
+    problem, inputs = hoisted(*pattern.canonical())
     made, seen = make_plan(problem, inputs, blocking), pattern.dense()
     # Keys past the end are hidden. Queries past it do not matter, unless there are lengths.
     seen = np.pad(seen, [(0, 0)] * 3 + [(0, -pattern.keys % blocking.keys)])

@@ -80,7 +80,7 @@ def test_hopper_decodes_a_batch_in_groups_if_int32_cannot_index_its_splits(is_mi
     (choice,) = record(function, arrays)
     rows = choice.config.few if is_mixed else 1
     monkeypatch.setattr(hopper, "decode", recorded := mock.Mock(wraps=hopper.decode))
-    monkeypatch.setattr(hopper, "_MOST_INDEXED", 16 * rows * step.heads * step.dim)
+    monkeypatch.setattr(hopper, "MOST_INDEXED", 16 * rows * step.heads * step.dim)
     jax.clear_caches()
     assert_same([x[:3] for x in jit(function)(arrays)], [x[:3] for x in whole])
     assert {call.args[0].batch for call in recorded.call_args_list} == {1}

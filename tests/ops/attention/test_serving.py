@@ -35,6 +35,7 @@ STEPS = {
     ),
     "only-decoding": Step((1, 1, 1), (256, 1, 77), spare=0),
     "only-prompts": Step((130, 64), (130, 64), heads=2, kv_heads=2, spare=0),
+    "many-sequences": Step((0,) * 30 + (1, 70, 0, 6, 2), (4,) * 30 + (9, 150, 0, 6, 130), heads=2, spare=300),
     "nothing": Step((0, 0), (9, 0), spare=7),
     "fewer-rows-than-sequences": Step((0, 1, 0, 0, 1), (5, 100, 0, 3, 1), spare=0),
     "fp8": Step((37, 1), (100, 200), dim=128, storage=Storage(16, E4M3, PER_TOKEN)),
@@ -47,6 +48,13 @@ STEPS = {
     "alibi-padded": Step((1, 1), (250, 9), options={"score_mod": alibi}, is_mixed=False),
     "reproducible": Step((1, 30, 2), (900, 300, 2), keys=1024, options={"reproducible": True}),
     "latent-128-heads": Step((1,), (100,), is_mixed=False, **LATENT | {"heads": 128}),
+    "latent-wide-options": Step(
+        (2, 0, 1, 2),
+        (250, 9, 130, 2),
+        storage=Storage(16),
+        options=WINDOW | {"sinks": normal((40,)), "score_mod": alibi},
+        **LATENT | {"heads": 40},
+    ),
     "latent-drafts": Step((3, 2), (130, 2), is_mixed=False, mask=tree, **LATENT),
     "latent-chunk": Step((70,), (100,), is_mixed=False, **LATENT | {"heads": 2}),
     "latent-mixed": Step((6, 1), (130, 70), **LATENT),
@@ -93,6 +101,14 @@ def test_other_configs(implementation, knobs):
 @pytest.mark.parametrize(("block_q", "stages", "key_splits"), [(16, 1, 1), (64, 1, 2), (64, 3, 1)])
 def test_amperes_latent_pipelines(name, block_q, stages, key_splits):
     STEPS[name].check("ampere", block_q=block_q, stages=stages, key_splits=key_splits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("splits", [0, 2, 4])
+@pytest.mark.parametrize("lengths", [(1500, 0, 70), (200, 0, 130)], ids=["cut", "whole"])
+def test_hoppers_wide_latent_packs_finish_whole_sequences_and_merge_the_rest(lengths, splits):
+    step = Step((1, 0, 1), lengths, False, keys=1536, storage=Storage(64), heads=72, dim=320, latent=256)
+    step.check("hopper", pack=64, splits=splits)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays, Specs
+from pallas_kernels.ops.attention import mosaic_tables
 from pallas_kernels.ops.attention.ampere import dense_bias, derivative, dq_accumulator, operands
 from pallas_kernels.ops.attention.ampere.sweep import Sweep, mainloop
 from pallas_kernels.ops.attention.backward import key_centre, postprocess, preprocess
@@ -84,7 +85,7 @@ def _gradients(problem: AttentionProblem, sweep: Sweep, chip: Chip, inputs: Arra
     gradients = {name: found[name].reshape(spec.shape).sum(0) for name, spec in specs.items()}
     if sweep.adds_dq:
         gradients["d_query"] = dq_accumulator.gradient(problem, sweep.warpgroups, found["dq_accumulator"])
-    return gradients
+    return gradients | (mosaic_tables.gradients(problem, found) if "key" in sweep.makes else {})
 
 
 def _launch(
@@ -97,6 +98,7 @@ def _launch(
     if "key_centre" in scratch:
         centre = pad_to(key_centre(problem, inputs).astype(jnp.float32), -1, operands.width(problem, "key"))
         arrays["key_centre"] = centre.reshape(-1, centre.shape[-1])
+    sums = {"dq_accumulator": dq_accumulator.spec(problem, sweep.warpgroups)} if sweep.adds_dq else {}
     return thread_block.launch(
         functools.partial(mainloop, problem, sweep, operands.algorithm(problem, chip), grid),
         arrays,
@@ -106,6 +108,6 @@ def _launch(
         chip=chip,
         blocks=grid.size,
         warpgroups=sweep.warpgroups,
-        sums={"dq_accumulator": dq_accumulator.spec(problem, sweep.warpgroups)} if sweep.adds_dq else None,
+        sums={**sums, **(mosaic_tables.sums(problem) if "key" in sweep.makes else {})},
         approximates=operands.approximates(problem),
     )

@@ -21,7 +21,7 @@ from pallas_kernels.backends.mosaic.common.indexing import (
     ravel,
 )
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import cache
+from pallas_kernels.ops.attention import cache, lookups, mosaic_tables
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.visibility import Blocking, SizedByBlocking
 
@@ -100,6 +100,13 @@ class Block(SizedByBlocking):
     def kv_head(self) -> jax.Array:
         return divide(self.head, self.problem.group)[0]
 
+    @property
+    def corner(self) -> tuple[Index, Index, Index, Index]:
+        """Of this warpgroup's scores, unless heads are packed or the warps split."""
+        down = self._row_part * self.shape[0]
+        query, key = (0, down) if self.by_keys else (down, 0)
+        return self.batch, self.head, self.first_query + query, self.first_key + key
+
     def moved(self, **positions: Any) -> Self:
         return dataclasses.replace(self, **positions)
 
@@ -144,6 +151,8 @@ class Block(SizedByBlocking):
         return layouts.spread(per_row, self.shape, 0)
 
     def read(self, operand: str) -> jax.Array:
+        if lookups.is_table(self.problem, operand):
+            return self._table(operand)
         value = self.held[operand] if operand in self.held else self._load(operand)
         if operand == "sinks":  # They meet only the rows' sums.
             return value
@@ -159,7 +168,7 @@ class Block(SizedByBlocking):
         """
         axes = [_column_axis(self.blocking), *map(_AXES.index, moving)]
         operands = self.problem.auxiliary_operands.items()
-        names = [name for name, spec in operands if all(spec.shape[axis] == 1 for axis in axes)]
+        names = [name for name, x in operands if x.ndim == 4 and all(x.shape[axis] == 1 for axis in axes)]
         return dataclasses.replace(self, held={name: self._load(name) for name in names})
 
     def gather(self, vector: Ref, shape: tuple[int, ...]) -> jax.Array:
@@ -176,6 +185,15 @@ class Block(SizedByBlocking):
         query, head, _ = self.locate(self.own_rows())
         key = self.first_key + self.warps() * self.shape[1] if self.splits_warps else self.first_key
         return self.batch, head, jnp.minimum(query, problem.queries - 1), key
+
+    def _table(self, operand: str) -> Any:
+        problem, ref = self.problem, self.refs[operand]
+        if lookups.is_by_distance(operand) and self.packed == 1 and not self.splits_warps:
+            return mosaic_tables.read_diagonals(
+                problem, operand, ref, self.corner, self.shape, by_keys=self.by_keys
+            )
+        head = self.head if self.packed == 1 else self.spread(self.locate(self.own_rows())[1])
+        return mosaic_tables.read(problem, self, operand, ref, self.batch, head)
 
     def _load(self, operand: str) -> jax.Array:
         ref, shape = self.refs[operand], self.problem.inputs[operand].shape

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backends.mosaic.ampere import mma
@@ -12,7 +13,7 @@ from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import divide
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import scores
+from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.ampere import operands
 from pallas_kernels.ops.attention.ampere.block import Block
 from pallas_kernels.ops.attention.backward import ROWS
@@ -23,8 +24,10 @@ def flat_statistics(rows: Arrays, blocking: Blocking) -> Arrays:
     """What `preprocess` made. Where queries stream past, each block's statistics are one row to fetch."""
     if blocking.tiles == "queries":
         return {name: rows[name].ravel() for name in ROWS}
-    padded = (pad_to(rows[name], 2, blocking.queries, jnp.inf if name == "log2_sum" else 0) for name in ROWS)
-    return {"statistics": jnp.concatenate([x.reshape(-1, blocking.queries) for x in padded], 1)}
+    padded = [pad_to(rows[name], 2, blocking.queries, jnp.inf if name == "log2_sum" else 0) for name in ROWS]
+    # Fused into the concatenation, the sums of `delta` would each be one thread's, and ten times slower.
+    blocks = [x.reshape(-1, blocking.queries) for x in lax.optimization_barrier(padded)]
+    return {"statistics": jnp.concatenate(blocks, 1)}
 
 
 def query_block_number(block: Block) -> jax.Array:
@@ -73,6 +76,7 @@ def gradients(
 ) -> tuple[jax.Array, jax.Array]:
     """Of the bias and of the dot products."""
     d_weights = _dots(block, algorithm, held["d_out"], held["value"])
+    mosaic_tables.add_gradients(block.problem, block, found, weights, d_weights, statistics["delta"])
     return scores.gradients(block.problem, block, found, weights, d_weights, statistics["delta"])
 
 

@@ -8,11 +8,10 @@ from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_WARPS
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import cache
+from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.ampere import configs, quantized
 from pallas_kernels.ops.attention.ampere.backward import BackwardConfig, backward
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig, forward
-from pallas_kernels.ops.attention.coverage import without_lookups
 from pallas_kernels.ops.attention.problem import AttentionProblem
 
 type Config = ForwardConfig | BackwardConfig
@@ -27,7 +26,8 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
     backend = AMPERE
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        return Priority.ON_REQUEST
+        """cuDNN stands higher only for what it does well, and takes no float32."""
+        return Priority.NATIVE if problem.dtype == "float32" else Priority.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         if mma.Algorithm.of(problem.dtype, problem.precision, chip) is None:
@@ -38,7 +38,7 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
             return f"it takes head dims up to {limit}, not {widest}"
         if (indexed := _largest_index(problem)) > _MOST_INDEXED:
             return f"it would have to number {indexed} rows, and takes at most {_MOST_INDEXED}"
-        if reason := problem.score_mod_unsupported_reason or cache.other_dtype_reason(problem):
+        if reason := lookups.unsupported_reason(problem, gathers=True) or cache.other_dtype_reason(problem):
             return reason
         if not self.configs(problem, chip):
             return f"no block of head dim {widest} fits in {chip.scratch_bytes >> 10} KiB of shared memory"
@@ -57,9 +57,11 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
         if quantized.unreadable_reason(problem):
             problem, inputs = cache.copied(problem), cache.copy(problem, inputs)
-        problem, inputs = without_lookups(problem, inputs)
         if isinstance(config, BackwardConfig):
-            return backward(problem, config, chip, inputs)
+            return lookups.run_hoisted(
+                lambda own, arrays: backward(own, config, chip, arrays), problem, inputs
+            )
+        problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
         return forward(problem, config, chip, inputs)
 
 

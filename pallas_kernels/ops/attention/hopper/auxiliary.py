@@ -20,6 +20,7 @@ from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.core.padding import align_rows, pad_to
 from pallas_kernels.core.problem import Arrays
+from pallas_kernels.ops.attention import lookups, mosaic_tables
 from pallas_kernels.ops.attention.coverage import WORD, pack_bits
 from pallas_kernels.ops.attention.hopper.schedule import select
 from pallas_kernels.ops.attention.problem import AttentionProblem
@@ -30,7 +31,7 @@ _QUERY_AXIS, _KEY_AXIS = 2, 3
 
 def is_dense(problem: AttentionProblem, name: str) -> bool:
     """Whether an auxiliary operand varies along both the queries and the keys."""
-    return problem.has(name) and 1 not in problem.inputs[name].shape[_QUERY_AXIS:]
+    return problem.has(name) and 1 not in problem.inputs[name].shape[_QUERY_AXIS : _KEY_AXIS + 1]
 
 
 def most_shared_axis(problem: AttentionProblem) -> str:
@@ -47,7 +48,9 @@ def prepare(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> di
     prepared = {}
     for name in problem.auxiliary_operands:
         x = inputs[name]
-        if not is_dense(problem, name):
+        if lookups.is_table(problem, name):
+            prepared[name] = x.ravel()
+        elif not is_dense(problem, name):
             axis = _KEY_AXIS if x.shape[_KEY_AXIS] > 1 else _QUERY_AXIS
             x = pad_to(x, axis, blocks[axis] if x.shape[axis] > 1 else 1).reshape(*x.shape[:2], -1)
             prepared[name] = x.astype({"mask": jnp.int32, "bias": jnp.float32}.get(name, x.dtype))
@@ -85,6 +88,13 @@ class RegisterBlock(SizedByBlocking):
     def shape(self) -> tuple[int, int]:
         return WARPGROUP_ROWS, (self.keys, self.queries)[self.query_axis]
 
+    @property
+    def corner(self) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        query, key = (
+            (self.first_column, self.first_row) if self.query_axis else (self.first_row, self.first_column)
+        )
+        return self.batch, self.head, query, key
+
     def query_index(self) -> jax.Array:
         return self._index(self.query_axis)
 
@@ -99,7 +109,16 @@ class RegisterBlock(SizedByBlocking):
 
     def prefetched(self) -> Self:
         """Starts the loads that take few registers, so that they land while the products run."""
-        small = [name for name in self.problem.auxiliary_operands if self._axes(name) in ((), (0,))]
+        problem = self.problem
+        small = [
+            name
+            for name in problem.auxiliary_operands
+            if (
+                lookups.is_by_distance(name)
+                if lookups.is_table(problem, name)
+                else self._axes(name) in ((), (0,))
+            )
+        ]
         bits = ["mask"] if is_dense(self.problem, "mask") else []
         return dataclasses.replace(self, fetched={name: self._load(name) for name in small + bits})
 
@@ -122,7 +141,15 @@ class RegisterBlock(SizedByBlocking):
         return layouts.load_vector(part, axis)
 
     def _load(self, operand: str) -> jax.Array:
-        ref, axes = select(self.refs[operand], self.batch, self.head), self._axes(operand)
+        problem, whole = self.problem, self.refs[operand]
+        if lookups.is_by_distance(operand):
+            by_keys = self.query_axis == 1
+            return mosaic_tables.read_diagonals(
+                problem, operand, whole, self.corner, self.shape, by_keys=by_keys
+            )
+        if lookups.is_table(problem, operand):
+            return mosaic_tables.read(problem, self, operand, whole, self.batch, self.head)
+        ref, axes = select(whole, self.batch, self.head), self._axes(operand)
         if not axes:
             return ref[0]
         if len(axes) == 1:

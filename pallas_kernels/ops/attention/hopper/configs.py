@@ -13,7 +13,7 @@ import numpy as np
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import fastest_first
-from pallas_kernels.ops.attention import cache, visibility
+from pallas_kernels.ops.attention import cache, lookups, visibility
 from pallas_kernels.ops.attention.coverage import WORD
 from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages
 from pallas_kernels.ops.attention.hopper.backward import kernels, plan
@@ -144,9 +144,7 @@ def _key_multiple(problem: AttentionProblem) -> int:
     """A dense bias comes in whole chunks, and a dense mask in whole words."""
     if auxiliary.is_dense(problem, "bias"):
         return 64 if problem.inputs["bias"].dtype.itemsize == 2 else 32
-    is_masked = auxiliary.is_dense(problem, "mask") or (
-        problem.mask_mod and problem.mask_mod.unsupported_reason
-    )
+    is_masked = auxiliary.is_dense(problem, "mask") or lookups.needs_dense_mask(problem, gathers=True)
     return WORD if is_masked else 1
 
 

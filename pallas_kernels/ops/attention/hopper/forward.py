@@ -29,7 +29,7 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.padding import align_rows
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import scores
-from pallas_kernels.ops.attention.hopper import auxiliary, pages, schedule, sequences
+from pallas_kernels.ops.attention.hopper import auxiliary, pages, prompts, schedule, sequences
 from pallas_kernels.ops.attention.hopper.accumulate import (
     STRIP,
     Accumulation,
@@ -73,6 +73,7 @@ class Scratch(NamedTuple):
     out: Ref
     work: Ring
     """Its buffer also holds the ones of `sums_in_product`."""
+    edge: Ref | None
 
 
 def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Scratch | None:
@@ -90,6 +91,7 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
             bias=auxiliary.allocate_bias(problem, config.blocking, config.stages, config.consumers),
             out=tiles.allocate(config.consumers, WARPGROUP_ROWS, staged, problem.dtype),
             work=schedule.allocate_pipeline(config.consumers, mma.ONES_SHAPE),
+            edge=pages.allocate_edge(problem, config.block_k),
         )
         if scratch_bytes(scratch) <= chip.scratch_bytes:
             return scratch
@@ -97,21 +99,20 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
 
 
 def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
-    plan = make_plan(problem, inputs, config.blocking, at_least=1)
+    """With `query_rows`, `inputs` has the outputs too, and the kernel fills in its sequences' rows."""
     sizes = {"batch": problem.batch, "head": problem.heads, "tile": pl.cdiv(problem.queries, config.block_q)}
-    if problem.has("query_rows"):
-        order = Schedule.by_sequence(sizes, chip.cores)
+    is_mixed = problem.has("query_rows")
+    if is_mixed:
+        order, tables = prompts.schedule(problem, inputs, config.blocking, chip.cores)
     else:
+        plan = make_plan(problem, inputs, config.blocking, at_least=1)
         minor, by_cost = auxiliary.most_shared_axis(problem), schedule.costs_differ(plan)
         order = Schedule.cached(sizes, chip.cores, config.heads_at_once, minor=minor, by_cost=by_cost)
+        tables = order.tables(plan)
     rows = {"query": config.block_q, "key": config.block_k, "value": config.block_k}
-    if problem.has("page_table"):
-        arrays = pages.prepare(problem, inputs, config.block_k)
-    else:
-        arrays = sequences.prepare(inputs, rows, cleaned=("value",))
-    arrays |= auxiliary.prepare(problem, inputs, config.blocking) | order.tables(plan)
-    if problem.has("query_rows"):
-        arrays |= order.only_first((inputs["query_lengths"] > 0).sum(dtype=jnp.int32))
+    arrays = sequences.prepare(inputs, rows, cleaned=() if problem.has("page_table") else ("value",))
+    arrays |= {"page_table": inputs["page_table"]} if problem.has("page_table") else {}
+    arrays |= {**auxiliary.prepare(problem, inputs, config.blocking), **tables}
     padded = {
         name: jax.ShapeDtypeStruct((*spec.shape[:2], sizes["tile"] * config.block_q), spec.dtype)
         for name, spec in problem.outputs.items()
@@ -123,7 +124,9 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
         padded["spill"] = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
-        shared = (problem, config, refs, scratch, Queue(order, refs, scratch.work))
+        parts = (order, refs, scratch.work)
+        queue = prompts.PromptQueue(*parts, problem, config.blocking) if is_mixed else Queue(*parts)
+        shared = (problem, config, refs, scratch, queue)
         specialise(
             _Producer(*shared).run,
             lambda consumer: _Consumer(
@@ -135,14 +138,18 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
     results = launch(
         body,
         arrays,
-        padded,
+        {} if is_mixed else padded,
         allocate(problem, config, chip),
         name="attention_forward",
         chip=chip,
         blocks=order.blocks,
         warpgroups=config.consumers + 1,
         sums=order.counter(),
+        updates=prompts.as_stored(problem, inputs) if is_mixed else None,
+        scatters=is_mixed,
     )
+    if is_mixed:
+        return prompts.as_given(problem, inputs, results)
     return {
         name: lax.bitcast_convert_type(results[name][..., : spec.shape[-1]], spec.dtype)
         for name, spec in problem.outputs.items()
@@ -157,6 +164,10 @@ class _Role:
     scratch: Scratch
     queue: Queue
 
+    def has_work(self, items: jax.Array) -> jax.Array | bool:
+        """A mixed batch may leave a block without any tile."""
+        return items > 0 if self.problem.has("query_rows") else True
+
 
 class _Producer(_Role):
     """Item i of the value ring belongs to item i - 1 of the key ring. The first one is never used."""
@@ -164,10 +175,10 @@ class _Producer(_Role):
     def run(self) -> None:
         zero = jnp.int32(0)
         tile_count, (items, last) = self.queue.produce(self._tile, (zero, (zero, zero, zero)))
-        self._load("value", self.scratch.values, items, last)
+        pl.when(self.has_work(items))(lambda: self._load("value", self.scratch.values, items, last))
         self.scratch.queries.close(tile_count)
         self.scratch.keys.close(items)
-        self.scratch.values.close(items + 1)
+        self.scratch.values.close(items + self.has_work(items))
         self.scratch.bias.close(items)
         self.queue.close(tile_count)
 
@@ -192,7 +203,12 @@ class _Producer(_Role):
 
     def _load(self, name: str, ring: Ring, item: jax.Array, place: Place) -> None:
         slot, barrier = ring.acquire(item)
-        sequences.load(self.refs, name, Tile.of(ring.data, slot), place, barrier)
+        tile, (batch, head, block) = Tile.of(ring.data, slot), place
+        if name == "value" and self.scratch.edge is not None:
+            corner = (batch, block * tile.rows, head)
+            pages.load_values(self.problem, self.refs, tile, corner, barrier, self.scratch.edge)
+        else:
+            sequences.load(self.refs, name, tile, place, barrier)
 
 
 type _State = tuple[jax.Array, Sums]
@@ -221,7 +237,11 @@ class _Consumer(_Role):
         )
         nothing = Sums(self.accumulation.no_rows(), weights, mma.accumulator(self.accumulation.no_out()))
         (item, sums), place = self.queue.consume(self._tile, ((zero, nothing), (zero, zero, zero)))
-        self._store(place, sums.rows, self._end_values(item, self._start_values(item, sums)))
+
+        @pl.when(self.has_work(item))
+        def _() -> None:
+            self._store(place, sums.rows, self._end_values(item, self._start_values(item, sums)))
+
         tiles.wait_for_stores()
 
     def _tile(self, number: jax.Array, work: Work, carry: tuple[_State, Place]) -> tuple[_State, Place]:
@@ -317,7 +337,9 @@ class _Consumer(_Role):
         (batch, head, _), block = place, self._rows(place, jnp.int32(0))
         staging = Tile.of(self.scratch.out, self.index)
         for name, x in self.accumulation.finish(block, rows, out).items():
-            if name in OUTPUT:
+            if self.problem.has("query_rows"):
+                prompts.store(block, name, x, staging)
+            elif name in OUTPUT:
                 x = lax.bitcast_convert_type(x, staging.dtype)
                 staging.write_through(x, self.refs[name], (batch, block.first_row, head, 0), rows_axis=1)
             else:

@@ -12,20 +12,20 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.knobs import count_in
 from pallas_kernels.core.problem import Arrays, Pass
-from pallas_kernels.ops.attention import cache
-from pallas_kernels.ops.attention.coverage import problem_without_lookups, without_lookups
-from pallas_kernels.ops.attention.groups import in_groups
+from pallas_kernels.ops.attention import cache, lookups
+from pallas_kernels.ops.attention.groups import in_groups, select
 from pallas_kernels.ops.attention.hopper import configs
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig, backward
 from pallas_kernels.ops.attention.hopper.decode import configs as decode_configs
-from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig, decode
+from pallas_kernels.ops.attention.hopper.decode.kernels import decode
+from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.hopper.pages import SWIZZLE_ROWS
 from pallas_kernels.ops.attention.problem import FEW_QUERIES, AttentionProblem
 
 WIDEST_HEAD = 256
 _WIDEST_LATENT = 768
-_MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, in int32
+MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, in int32
 
 
 class _HopperKernel[C](Kernel[AttentionProblem, C]):
@@ -33,7 +33,11 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
     pass_name: ClassVar[Pass]
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        return Priority.NATIVE if problem.pass_name is self.pass_name else None
+        if problem.pass_name is not self.pass_name:
+            return None
+        # Only many queries repay a copy of the cache, which "ampere" would read in place.
+        copies = problem.queries <= decode_configs.MOST_QUERIES and why_unreadable(problem, widening.FORMATS)
+        return Priority.FALLBACK if copies else Priority.NATIVE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         if problem.dtype not in (jnp.bfloat16, jnp.float16):
@@ -41,7 +45,7 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
         limit = _WIDEST_LATENT if cache.is_latent(problem) else WIDEST_HEAD
         if (widest := max(problem.dim, problem.value_dim)) > limit:
             return f"it takes head dims up to {limit}, not {widest}"
-        if reason := problem.score_mod_unsupported_reason or cache.other_dtype_reason(problem):
+        if reason := lookups.unsupported_reason(problem, gathers=True) or cache.other_dtype_reason(problem):
             return reason
         return None if self.configs(problem, chip) else "no block shape fits in shared memory"
 
@@ -69,7 +73,7 @@ class Forward(_HopperKernel[ForwardConfig]):
         return sorted((x for x in ranked if x.blocking in usual), key=lambda x: usual.index(x.blocking))
 
     def run(self, problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = without_lookups(*_unpacked_if_needed(problem, inputs, formats=()))
+        problem, inputs = lookups.hoisted(*_unpacked_if_needed(problem, inputs, formats=()), gathers=True)
         return forward(problem, config, chip, inputs)
 
 
@@ -80,17 +84,17 @@ class Decode(_HopperKernel[DecodeConfig]):
     nearby_ranks = 4
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        if super().priority(problem, chip) is None:
-            return None
+        if (usual := super().priority(problem, chip)) is not Priority.NATIVE:
+            return usual
         if problem.queries <= FEW_QUERIES or cache.is_latent(problem):
             return Priority.SPECIALIST
         return Priority.PORTABLE if problem.queries <= decode_configs.MOST_QUERIES else None
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
-        auxiliaries = problem_without_lookups(problem).auxiliary_operands
+        auxiliaries = lookups.hoisted_problem(problem, gathers=True).auxiliary_operands
         indexed = [problem.inputs["query"], problem.outputs["out"], *auxiliaries.values()]
-        if max(spec.size for spec in indexed) > _MOST_INDEXED:
-            return f"it decodes with queries, biases and masks of at most {_MOST_INDEXED} elements"
+        if max(spec.size for spec in indexed) > MOST_INDEXED:
+            return f"it decodes with queries, biases and masks of at most {MOST_INDEXED} elements"
         return super().refusal(problem, chip)
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[DecodeConfig]:
@@ -100,7 +104,7 @@ class Decode(_HopperKernel[DecodeConfig]):
         self, problem: AttentionProblem, chip: Chip, knobs: Mapping[str, Any]
     ) -> list[DecodeConfig]:
         splits = count_in(knobs, "splits")
-        if not splits or splits * problem.queries * problem.heads * problem.value_dim > _MOST_INDEXED:
+        if not splits or splits * problem.queries * problem.heads * problem.value_dim > MOST_INDEXED:
             return []
         return decode_configs.with_splits(problem, self.configs(problem, chip), splits)
 
@@ -109,13 +113,20 @@ class Decode(_HopperKernel[DecodeConfig]):
         return reason and f"decodes from a copy of the whole cache, which is slow: {reason}"
 
     def run(self, problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = without_lookups(*_unpacked_if_needed(problem, inputs, widening.FORMATS))
+        problem, inputs = lookups.hoisted(
+            *_unpacked_if_needed(problem, inputs, widening.FORMATS), gathers=True
+        )
         # With fixed bits each sequence has its own splits, whose partial results can outgrow int32.
         partial_size = config.splits * problem.outputs["out"].size if problem.has_fixed_bits else 0
-        if partial_size <= _MOST_INDEXED:
+        if partial_size <= MOST_INDEXED:
             return decode(problem, config, chip, inputs)
-        size = max(problem.batch // math.ceil(partial_size / _MOST_INDEXED), 1)
-        return in_groups(lambda part, own: decode(part, config, chip, own), problem, inputs, size)
+        size = max(problem.batch // math.ceil(partial_size / MOST_INDEXED), 1)
+        if not problem.has("query_rows"):
+            return in_groups(lambda part, own: decode(part, config, chip, own), problem, inputs, size)
+        for first in range(0, problem.batch, size):
+            part, own = select(problem, inputs, jnp.arange(first, min(first + size, problem.batch)))
+            inputs = {**inputs, **decode(part, config, chip, own)}
+        return {name: inputs[name] for name in problem.outputs}
 
 
 class Backward(_HopperKernel[BackwardConfig]):
@@ -131,8 +142,7 @@ class Backward(_HopperKernel[BackwardConfig]):
         return configs.backward_configs(problem, chip)
 
     def run(self, problem: AttentionProblem, config: BackwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = without_lookups(problem, inputs)
-        return backward(problem, config, chip, inputs)
+        return lookups.run_hoisted(lambda own, arrays: backward(own, config, chip, arrays), problem, inputs)
 
 
 def why_unreadable(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> str | None:

@@ -1,21 +1,26 @@
 """How keys and values reach shared memory from the pages of a cache."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common import lanes
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
 from pallas_kernels.backends.mosaic.tma import tiles
+from pallas_kernels.backends.mosaic.tma.fence import proxy_fence
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
-from pallas_kernels.core.padding import align_rows
-from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, visibility
-from pallas_kernels.ops.attention.cache import CACHED, CachedAttention
+from pallas_kernels.ops.attention.hopper.schedule import select
 from pallas_kernels.ops.attention.problem import AttentionProblem
+
+type _Corner = tuple[jax.Array, jax.Array, jax.Array]
+"""Batch, first key and key head."""
 
 SWIZZLE_ROWS = 8
 """A copy fills a multiple of this many rows of a tile, so a page must hold such a multiple."""
@@ -28,11 +33,13 @@ def piece_rows(page_size: int, rows: int) -> int:
 
 def allocate_ring(problem: AttentionProblem, name: str, stages: int, rows: int, *, consumers: int) -> Ring:
     """For blocks of "key" or "value"."""
+    data = tiles.allocate(stages, rows, problem.inputs[name].shape[-1], problem.inputs[name].dtype)
+    return Ring.allocate(data, stages=stages, copies=_copies(problem, name, rows), consumers=consumers)
+
+
+def _copies(problem: AttentionProblem, name: str, rows: int) -> int:
     spec, pieces = problem.inputs[name], rows // piece_rows(cache.page_size(problem), rows)
-    others = (pieces - 1) * tiles.chunk_count(spec.shape[-1], spec.dtype)
-    return tiles.allocate_ring(
-        stages, rows, spec.shape[-1], dtype=spec.dtype, consumers=consumers, other_copies=others
-    )
+    return pieces * tiles.chunk_count(spec.shape[-1], spec.dtype)
 
 
 def look_up(refs: dict[str, Ref], batch: jax.Array, positions: jax.Array) -> jax.Array:
@@ -62,41 +69,33 @@ def load_pieces(
         )
 
 
-def prepare(problem: AttentionProblem, inputs: Arrays, rows: int) -> dict[str, jax.Array]:
-    """As `sequences.prepare`, but values have an edge at both ends: pages before a window may be gone."""
-    assert isinstance(problem, CachedAttention)
-    bounds = jnp.broadcast_arrays(*visibility.key_range(problem, lambda name: inputs[name].reshape(-1, 1)))
-    # A mixed batch has many tiles, so their edges are worth halving.
-    edges = bounds[1:] if problem.has("query_rows") and problem.before is None else bounds
-    positions = jnp.concatenate([x // rows * rows + lax.iota(jnp.int32, rows)[None] for x in edges], axis=1)
-    return {
-        **{name: align_rows(inputs[name]) for name in ("query", *CACHED)},
-        "value_edge": align_rows(cache.read(problem, inputs, "value", positions, problem.dtype)),
-        "key_range": jnp.broadcast_to(jnp.concatenate(bounds, axis=1), (problem.batch, 2)),
-        "page_table": inputs["page_table"],
-    }
+def allocate_edge(problem: AttentionProblem, rows: int) -> Any:
+    """The barrier of `load_values`, if the cache has pages."""
+    return plgpu.Barrier(num_arrivals=_copies(problem, "value", rows)) if problem.has("page_table") else None
 
 
-def load(
-    refs: dict[str, Ref], name: str, tile: Tile, corner: tuple[jax.Array, jax.Array, jax.Array], barrier: Ref
-) -> None:
+def load(refs: dict[str, Ref], name: str, tile: Tile, corner: _Corner, barrier: Ref) -> None:
     batch, first, head = corner
+    pages = look_up(refs, batch, piece_starts(refs, first, tile.rows))
+    load_pieces(refs[name], tile, pages, first, head, barrier)
 
-    def from_pages() -> None:
-        pages = look_up(refs, batch, piece_starts(refs, first, tile.rows))
-        load_pieces(refs[name], tile, pages, first, head, barrier)
 
-    if name == "key":
-        return from_pages()
-    is_early, is_late = first < refs["key_range"][batch, 0], first + tile.rows > refs["key_range"][batch, 1]
+def load_values(
+    problem: AttentionProblem, refs: dict[str, Ref], tile: Tile, corner: _Corner, barrier: Ref, edge: Ref
+) -> None:
+    """A weight of zero would not stop a NaN in an unused slot, or in a page that a window has left behind.
 
-    def from_edge() -> None:
-        """In as many copies as pages take, since that is what the barrier counts."""
-        piece = piece_rows(refs[name].shape[1], tile.rows)
-        start = jnp.where(is_early, 0, refs["value_edge"].shape[1] - tile.rows)
-        for row in range(0, tile.rows, piece):
-            tile.row_band(row, piece).load(
-                refs["value_edge"], (batch, start + row, head, 0), barrier, rows_axis=1
-            )
+    So the producer's warp waits for a block at either `edge` of the sequence, and cleans it.
+    """
+    batch, first, head = corner
+    seen = visibility.key_range(problem, lambda name: select(refs[name], batch, head)[0])
+    low, high = (bound - first for bound in seen)
 
-    lax.cond(is_early | is_late, from_edge, from_pages)
+    def cleaned() -> None:
+        load(refs, "value", tile, corner, edge)
+        plgpu.barrier_wait(edge)
+        tile.keep_rows(low, high, threads=lanes.COUNT)
+        proxy_fence()
+        pl.loop(0, _copies(problem, "value", tile.rows))(lambda _: plgpu.barrier_arrive(barrier))
+
+    lax.cond((low > 0) | (high < tile.rows), cleaned, lambda: load(refs, "value", tile, corner, barrier))

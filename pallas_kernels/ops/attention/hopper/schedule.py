@@ -66,17 +66,6 @@ class Schedule:
         return cls(digits, min(cores, math.prod(sizes.values())), by_cost)
 
     @classmethod
-    def by_sequence(cls, sizes: dict[str, int], cores: int) -> Self:
-        """Takes the batch in its order, so that `only_first` can leave its end out."""
-        digits = tuple((axis, sizes[axis]) for axis in ("batch", "tile", "head"))
-        return cls(digits, min(cores, math.prod(sizes.values())), by_cost=True)
-
-    def only_first(self, sequences: jax.Array) -> dict[str, jax.Array]:
-        """The kernel's input for that. Each block keeps one tile, since it ends by storing its last."""
-        tiles = sequences * (self.tile_count // self.size("batch"))
-        return {"tile_count": jnp.maximum(tiles, self.blocks)[None]}
-
-    @classmethod
     def serial(cls, sizes: dict[str, int], cores: int, shared: tuple[str, ...]) -> Self:
         """Gives all tiles that differ only along the `shared` axes to one block, in a fixed order."""
         apart = math.prod(size for axis, size in sizes.items() if axis not in shared)
@@ -177,9 +166,8 @@ class Queue:
 
         index = self._draw() if self.schedule.draws_all else lax.axis_index("block")
         first = (index, jnp.int32(0), carry)
-        count = self.refs["tile_count"][0] if "tile_count" in self.refs else self.schedule.tile_count
-        _, tiles, carry = lax.while_loop(lambda state: state[0] < count, take, first)
-        self._post(tiles, [jnp.int32(_NO_MORE)] * POST_WORDS)
+        _, tiles, carry = lax.while_loop(lambda state: state[0] < self.schedule.tile_count, take, first)
+        self._post_end(tiles)
         return tiles, carry
 
     def close(self, tiles: jax.Array) -> None:
@@ -215,6 +203,9 @@ class Queue:
         for place, field in zip(self._places, fields, strict=True):
             self.pipeline.data[slot, place] = field
         plgpu.barrier_arrive(posted)
+
+    def _post_end(self, tiles: jax.Array) -> None:
+        self._post(tiles, [jnp.int32(_NO_MORE)] * POST_WORDS)
 
     def _receive(self, number: jax.Array) -> Work:
         slot = self.pipeline.wait(number)

@@ -74,8 +74,11 @@ class MixedKernel(Kernel[MixedAttention, MixedConfig]):
     def run(self, problem: MixedAttention, config: MixedConfig, chip: Chip, inputs: Arrays) -> Arrays:
         if self.unreadable_reason(problem):
             problem, inputs = cache.repaged(problem), cache.repage(problem, inputs)
+        return self.run_cuts(problem, _cuts(problem, config), chip, inputs)
+
+    def run_cuts(self, problem: MixedAttention, cuts: list[Cut], chip: Chip, inputs: Arrays) -> Arrays:
         outputs: dict[str, Any] = {name: NO_WEIGHTS if name == "log_sum" else 0 for name in problem.outputs}
-        for cut in _cuts(problem, config):
+        for cut in cuts:
             tiled, operands = cut.tiled(inputs)
             found = self.run_tiles(tiled, chip, operands, decodes=cut.fewest == 1)
             outputs = {name: cut.joined(inputs, found[name], others) for name, others in outputs.items()}

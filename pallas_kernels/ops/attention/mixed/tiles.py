@@ -54,7 +54,8 @@ class Cut:
         return (self.problem.queries + sequences * (self.size - 1)) // self.size
 
     def tiled_problem(self) -> CachedAttention:
-        return self._described(jax.eval_shape(lambda inputs: self.tiled(inputs)[1], self.problem.inputs))
+        tiled = jax.eval_shape(lambda inputs: self.tiled(inputs)[1], self.problem.inputs)
+        return self._described(tiled, self.count, self.size)
 
     def tiled(self, inputs: Arrays) -> tuple[CachedAttention, Arrays]:
         """With `query_rows`. A sequence's last tile has the most keys, so it goes first."""
@@ -77,7 +78,13 @@ class Cut:
         tiled["page_table"] = take(inputs["page_table"], sequence)
         if "mask" in inputs:
             tiled["mask"] = self._mask(tiled, start, keys - length)
-        return self._described(tiled), tiled
+        return self._described(tiled, self.count, self.size), tiled
+
+    def uncut(self, inputs: Arrays, queries: int) -> tuple[CachedAttention, Arrays]:
+        """With `query_rows`, but each sequence is one tile of so many `queries`, and stays where it is."""
+        own = {"query_rows" if name == "query_starts" else name: x for name, x in inputs.items()}
+        own["query_lengths"] = self._within(inputs["query_lengths"])
+        return self._described(own, self.problem.batch, queries), own
 
     def joined(self, inputs: Arrays, x: jax.Array, others: jax.Array | float) -> jax.Array:
         """From the tiles' output or statistics to the whole batch's. Rows outside this cut get `others`."""
@@ -92,9 +99,11 @@ class Cut:
 
     def _sequences(self, inputs: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each one's first row, its rows in this cut, and the end of its tiles."""
-        starts, lengths = (inputs[name].ravel() for name in ("query_starts", "query_lengths"))
-        lengths = jnp.where((self.fewest <= lengths) & (lengths <= self.most), lengths, 0)
+        starts, lengths = inputs["query_starts"].ravel(), self._within(inputs["query_lengths"].ravel())
         return starts, lengths, jnp.cumsum((lengths + (self.size - 1)) // self.size)
+
+    def _within(self, lengths: jax.Array) -> jax.Array:
+        return jnp.where((self.fewest <= lengths) & (lengths <= self.most), lengths, 0)
 
     def _mask(self, tiled: Arrays, start: jax.Array, first_new: jax.Array) -> jax.Array:
         """[tiles, heads, size, keys]. The key `first_new` of a tile's sequence is that of row `start`."""
@@ -107,9 +116,9 @@ class Cut:
         is_own = (query < tiled["query_lengths"]) & (key < tiled["key_lengths"])
         return (jnp.moveaxis(among_new, -1, 1) | (new < 0)) & is_own
 
-    def _described(self, tiled: Arrays) -> CachedAttention:
+    def _described(self, tiled: Arrays, count: int, size: int) -> CachedAttention:
         query = self.problem.inputs["query"]
-        as_read = query.update(shape=(self.count, self.size, *query.shape[2:]))
+        as_read = query.update(shape=(count, size, *query.shape[2:]))
         return self.problem.as_type(CachedAttention).with_operands({**tiled, "query": as_read})
 
 

@@ -7,7 +7,7 @@ from pallas_kernels.backends import TPU, tpu
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import coverage, visibility
+from pallas_kernels.ops.attention import lookups, visibility
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.tpu import backward, forward
 from pallas_kernels.ops.attention.tpu.grid import table_words
@@ -31,7 +31,7 @@ class TpuAttention(Kernel[AttentionProblem, Config]):
             return "it needs a TPU"
         if reason := tpu.unfit_product(problem.dtype, problem.precision):
             return reason
-        if reason := problem.score_mod_unsupported_reason:
+        if reason := lookups.unsupported_reason(problem):
             return reason
         if "scale" in problem.auxiliary_gradients:
             return "it makes no gradient for a traced scale"
@@ -46,13 +46,13 @@ class TpuAttention(Kernel[AttentionProblem, Config]):
         )
 
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = coverage.without_lookups(problem, inputs)
+        problem, inputs = lookups.hoisted(problem, inputs)
         return (backward if problem.is_backward else forward).run(Layout(problem, config), chip, inputs)
 
 
 @functools.lru_cache(maxsize=256)
 def _legal_configs(problem: AttentionProblem, chip: Chip) -> tuple[Config, ...]:
-    problem = coverage.problem_without_lookups(problem)
+    problem = lookups.hoisted_problem(problem)
 
     def fits(config: Config) -> bool:
         layout = Layout(problem, config)

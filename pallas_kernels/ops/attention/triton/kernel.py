@@ -8,8 +8,7 @@ from pallas_kernels.backends import TRITON, triton
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import cache
-from pallas_kernels.ops.attention.coverage import problem_without_lookups, without_lookups
+from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.triton import configs
 from pallas_kernels.ops.attention.triton.backward import BackwardConfig, backward
@@ -23,14 +22,15 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
     backend = TRITON
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        """cuDNN stands higher only for what it does well, and takes no float32."""
+        if triton.is_superseded(chip):
+            return Priority.FALLBACK
         return Priority.NATIVE if problem.dtype == jnp.float32 else Priority.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
-        as_run = problem_without_lookups(problem)
-        if reason := triton.unsupported_reason(as_run, chip, problem.dtype, problem.precision or "default"):
+        if reason := lookups.unsupported_reason(problem) or cache.other_dtype_reason(problem):
             return reason
-        if reason := problem.score_mod_unsupported_reason or cache.other_dtype_reason(problem):
+        as_run = lookups.hoisted_problem(problem)
+        if reason := triton.unsupported_reason(as_run, chip, problem.dtype, problem.precision or "default"):
             return reason
         if not self.configs(problem, chip):
             return (
@@ -43,7 +43,7 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
         return (configs.backward_configs if problem.is_backward else configs.forward_configs)(problem, chip)
 
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = without_lookups(problem, inputs)
+        problem, inputs = lookups.hoisted(problem, inputs)
         if isinstance(config, BackwardConfig):
             return backward(problem, config, chip, inputs)
         return forward(problem, config, chip, inputs)

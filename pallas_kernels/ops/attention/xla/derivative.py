@@ -156,9 +156,8 @@ def _terms(tiling: Tiling, block: Block, softmax: Callable[[jax.Array], jax.Arra
 
     def to_scores(problem: AttentionProblem, block: Block, primals: Arrays) -> jax.Array:
         dtypes = {name: spec.dtype for name, spec in problem.operands}
-        auxiliaries = {
-            name: x.astype(dtypes[name]) for name, x in primals.items() if name not in ("dots", "bias")
-        }
+        narrowed = (name for name, x in primals.items() if name not in ("dots", "bias") and x.ndim <= 4)
+        auxiliaries = {name: primals[name].astype(dtypes[name]) for name in narrowed}
         changed = dataclasses.replace(block, arrays={**block.arrays, **primals, **auxiliaries})
         return scores.from_dots(problem, changed, primals["dots"], partial=True).values
 

@@ -13,10 +13,10 @@ from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import scores
+from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import centres_keys, key_centre, postprocess, preprocess
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule, sequences
-from pallas_kernels.ops.attention.hopper.backward import dq_accumulator
+from pallas_kernels.ops.attention.hopper.backward import delta, dq_accumulator
 from pallas_kernels.ops.attention.hopper.backward.mainloop import body
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     CONSUMERS,
@@ -74,7 +74,7 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     d_query = raw["dq_accumulator"].swapaxes(1, 2) if is_summed else raw["d_query"]
     d_query = d_query[:, : problem.queries, :, : problem.dim].astype(jnp.float32)
     d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
-    found = {"d_query": d_query, "d_key": d_key, "d_value": d_value}
+    found = {"d_query": d_query, "d_key": d_key, "d_value": d_value} | mosaic_tables.gradients(problem, raw)
     if is_summed:
         found["d_query"] = d_query * scores.late_scale(problem)
     if "bias" in problem.auxiliary_gradients:
@@ -124,6 +124,9 @@ def _run(
         stored["dq_accumulator"] = sums.pop("dq_accumulator")
         stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
         sums |= dq_accumulator.counters(order)
+        if delta.suits(problem):
+            arrays |= {name: inputs[name] for name in delta.SOURCES}
+            stored["delta"] = jax.ShapeDtypeStruct(arrays.pop("delta").shape, jnp.int32)
     else:
         sums |= order.counter()
     return launch(
@@ -170,7 +173,7 @@ def _sums(problem: AttentionProblem, kernel: GradientKernel) -> dict[str, jax.Sh
         batch, heads, bias_queries, keys = problem.inputs["bias"].shape
         shape = (batch, heads, pl.align_to(keys, TILE), queries if bias_queries > 1 else 8)
         sums["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return sums
+    return {**sums, **(mosaic_tables.sums(problem) if "key" in kernel.makes else {})}
 
 
 def _sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:

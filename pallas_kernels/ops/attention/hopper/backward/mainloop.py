@@ -27,7 +27,7 @@ from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.ops.attention import scores
+from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import ROWS
 from pallas_kernels.ops.attention.hopper import sequences
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
@@ -227,6 +227,7 @@ class _Consumer(_Role):
             d_weights, delta = mma.wait(products[1]), self._row("delta", block, item)
             d_bias, d_dots = scores.gradients(problem, block, scored, weights, d_weights, delta)
             self.group.add_bias_gradient(block, d_bias)
+            mosaic_tables.add_gradients(problem, block, scored, weights, d_weights, delta)
             d_scores = d_dots.astype(problem.dtype)
         return scores.after_dropout(problem, block, weights).astype(problem.dtype), d_scores
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from pallas_kernels.core.chip import KIB, Chip
 from pallas_kernels.ops.attention import cache, visibility
-from pallas_kernels.ops.attention.hopper.decode import mainloop, merge, pack_gqa
+from pallas_kernels.ops.attention.hopper.decode import kernels, latent, merge, pack_gqa
 from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
 from pallas_kernels.ops.attention.hopper.decode.products import WIDENED_AT_ONCE, Products
 from pallas_kernels.ops.attention.problem import AttentionProblem
@@ -64,7 +64,8 @@ def _packs(problem: AttentionProblem) -> list[int]:
     """Even parts of a key head's rows, at most 32 and at most 64 wide."""
     rows, step = pack_gqa.rows_per_key_head(problem), pack_gqa.NARROWEST
     widths = (8, 16, 32, 64) if cache.is_latent(problem) else (32, 64)  # Its output takes more registers.
-    return sorted({math.ceil(rows / math.ceil(rows / widest) / step) * step for widest in widths})
+    packs = {math.ceil(rows / math.ceil(rows / widest) / step) * step for widest in widths}
+    return sorted(packs | {latent.PACK} if latent.suits(problem) and 2 * rows > latent.PACK else packs)
 
 
 def _longest(problem: AttentionProblem, block_k: int) -> int:
@@ -76,6 +77,8 @@ def _longest(problem: AttentionProblem, block_k: int) -> int:
 
 
 def _registers(problem: AttentionProblem, config: DecodeConfig) -> float:
+    if latent.takes(problem, config):  # Its block has the SM to itself.
+        return _MOST_REGISTERS if config.block_k == latent.PACK else math.inf
     rows = Products(problem).out_rows
     widened = max(problem.dim * problem.has("key_scale"), rows * problem.has("value_scale"))
     widened = min(widened, WIDENED_AT_ONCE)
@@ -89,7 +92,7 @@ def _occupancy(problem: AttentionProblem, config: DecodeConfig, chip: Chip) -> i
     if (registers := _registers(problem, config)) > _MOST_REGISTERS:
         return 0
     by_memory = (chip.scratch_bytes + _RESERVED_BYTES) // (
-        mainloop.shared_bytes(problem, config) + _RESERVED_BYTES
+        kernels.shared_bytes(problem, config) + _RESERVED_BYTES
     )
     return min(by_memory, int(_REGISTERS_PER_THREAD / registers))
 

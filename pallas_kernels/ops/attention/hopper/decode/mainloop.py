@@ -7,7 +7,7 @@ neighbouring heads, so together they read whole runs of memory.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref, divide
-from pallas_kernels.backends.mosaic.common.launch import launch, scratch_bytes
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
-from pallas_kernels.core.chip import Chip
-from pallas_kernels.core.padding import align_rows
-from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, scores
 from pallas_kernels.ops.attention.hopper import pages
-from pallas_kernels.ops.attention.hopper.decode import merge, pack_gqa, stream_k
+from pallas_kernels.ops.attention.hopper.decode import merge, pack_gqa
 from pallas_kernels.ops.attention.hopper.decode.pack_gqa import Pack, PackBlock, Partial
 from pallas_kernels.ops.attention.hopper.decode.products import Products
 from pallas_kernels.ops.attention.hopper.decode.stream_k import Segment, Split
@@ -71,63 +67,37 @@ def allocate(problem: AttentionProblem, config: DecodeConfig) -> Scratch:
     return Scratch(rings, queries, weights)
 
 
-def shared_bytes(problem: AttentionProblem, config: DecodeConfig) -> int:
-    return scratch_bytes(allocate(problem, config)) + _REDUCTION_BYTES_PER_COLUMN * config.pack
+def reduction_bytes(config: DecodeConfig) -> int:
+    return _REDUCTION_BYTES_PER_COLUMN * config.pack
 
 
-def decode(problem: AttentionProblem, config: DecodeConfig, chip: Chip, inputs: Arrays) -> Arrays:
-    arrays = {name: align_rows(inputs[name]) for name in cache.stored_names(problem)}
-    arrays |= stream_k.tables(problem, inputs)
-    arrays |= {name: inputs[name].ravel() for name in ("query", "key_scale", "value_scale") if name in inputs}
-    arrays |= pack_gqa.flat_auxiliaries(problem, inputs)
-    if problem.has("page_table"):
-        arrays["page_table"] = inputs["page_table"]
-    packs, splits = pack_gqa.count_packs(problem, config.pack), config.all_splits(problem)
+def run(problem: AttentionProblem, config: DecodeConfig, refs: dict[str, Ref], scratch: Scratch) -> None:
+    shared = (problem, config, refs, scratch, *place(problem, config, refs))
+    specialise(Producer(*shared).run, lambda _: _Consumer(*shared).run(), consumers=1)
 
-    def body(refs: dict[str, Ref], scratch: Scratch) -> None:
-        number, pack = divide(lax.axis_index("block"), packs)
-        shared = (
-            problem,
-            config,
-            refs,
-            scratch,
-            Split(problem, refs, config.block_k, config.splits, number),
-            pack,
-        )
-        specialise(_Producer(*shared).run, lambda _: _Consumer(*shared).run(), consumers=1)
 
-    results: Arrays = launch(
-        body,
-        arrays,
-        merge.partial_specs(problem, splits) if splits else pack_gqa.flat_specs(problem.outputs),
-        allocate(problem, config),
-        name="attention_decode",
-        chip=chip,
-        blocks=(splits or problem.batch) * packs,
-        warpgroups=2,
-        scatters=True,
-        reduction_bytes=_REDUCTION_BYTES_PER_COLUMN * config.pack,
-    )
-    if splits:
-        sinks = {"sinks": arrays["sinks"]} if problem.has("sinks") else {}
-        results = merge.merge(problem, splits, chip, {**results, **sinks})
-    return {name: results[name].reshape(spec.shape) for name, spec in problem.outputs.items()}
+def place(
+    problem: AttentionProblem, config: DecodeConfig, refs: dict[str, Ref], slack: int = 0
+) -> tuple[Split, jax.Array]:
+    """This block's split, and the number of its pack."""
+    number, pack = divide(lax.axis_index("block"), pack_gqa.count_packs(problem, config.pack))
+    return Split(problem, refs, config.block_k, config.splits, number, slack), pack
 
 
 @dataclasses.dataclass(frozen=True)
-class _Role:
+class Role[S]:
     problem: AttentionProblem
     config: DecodeConfig
     refs: dict[str, Ref]
-    scratch: Scratch
+    scratch: S
     split: Split
     pack_number: jax.Array
 
-    def pack(self, segment: Segment) -> Pack:
-        return Pack(self.problem, self.refs, self.config.pack, segment.batch, self.pack_number)
+    def pack(self, segment: Segment, axis: int = 1) -> Pack:
+        return Pack(self.problem, self.refs, self.config.pack, segment.batch, self.pack_number, axis)
 
 
-class _Producer(_Role):
+class Producer(Role[Any]):
     def run(self) -> None:
         items = self.split.for_each_segment(self._segment)
         for ring in self.scratch.rings:
@@ -165,7 +135,7 @@ class _Producer(_Role):
         return pages.look_up(self.refs, segment.batch, nearest)
 
 
-class _Consumer(_Role):
+class _Consumer(Role[Scratch]):
     @property
     def products(self) -> Products:
         return Products(self.problem)

@@ -42,48 +42,73 @@ def partial_specs(problem: AttentionProblem, splits: int) -> Specs:
 
 
 def store_partial(pack: Pack, segment: Segment, split: jax.Array, partial: Partial, dims: jax.Array) -> None:
-    rows = _rows_in_slot(pack, split)
-    for name, x in zip(_row_names(pack.problem), jax.tree.leaves(partial[0]), strict=True):
-        pack.store_vector(name, rows, x)
-    pack.store_matrix("outs", rows, dims, partial[1])
+    store_rows(pack, split, partial[0])
+    pack.store_matrix("outs", slot_start(pack, split) + pack.rows, dims, partial[1])
+    note_splits(pack, segment, split)
 
+
+def store_rows(pack: Pack, split: jax.Array, rows: Rows) -> None:
+    for name, x in zip(_row_names(pack.problem), jax.tree.leaves(rows), strict=True):
+        pack.store_vector(name, slot_start(pack, split) + pack.rows, x)
+
+
+def note_splits(pack: Pack, segment: Segment, split: jax.Array) -> None:
     @pl.when((split == segment.first_split) & (pack.number == 0))
     def _() -> None:
         pack.refs["splits"][2 * segment.batch] = segment.first_split
         pack.refs["splits"][2 * segment.batch + 1] = segment.last_split
 
 
-def merge(problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays) -> Arrays:
-    """`arrays` holds the partial results and any sinks."""
-    blocks, outputs = problem.batch * math.prod(_grid(problem)), pack_gqa.flat_specs(problem.outputs)
+def merge(
+    problem: AttentionProblem, splits: int, chip: Chip, arrays: Arrays, results: Arrays, *, skips_whole: bool
+) -> Arrays:
+    """`arrays` holds the partial results. It updates `results`, or makes them if there are none yet.
+
+    It `skips_whole` sequences if the decode kernel has finished those that lay in one split.
+    """
     return launch(
-        functools.partial(_body, problem, splits),
+        functools.partial(_body, problem, splits, skips_whole),
         arrays,
-        outputs,
+        {} if results else pack_gqa.flat_specs(problem.outputs),
         (),
         name="attention_merge",
         chip=chip,
-        blocks=blocks,
+        blocks=problem.batch * math.prod(_grid(problem)),
+        updates=results,
         warpgroups=1,
         scatters=True,
     )
 
 
 def _grid(problem: AttentionProblem) -> tuple[int, int]:
-    """A sequence's blocks. Each takes eight rows, and 64 of their value dims."""
-    return pack_gqa.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, WARPGROUP_ROWS)
+    """A sequence's blocks. Each takes eight rows, and a band of their value dims."""
+    return pack_gqa.count_packs(problem, NARROWEST), pl.cdiv(problem.value_dim, _band(problem))
 
 
-def _body(problem: AttentionProblem, splits: int, refs: dict[str, Ref], _: Any) -> None:
+def _band(problem: AttentionProblem) -> int:
+    """Wide values take fewer and larger blocks, since even one with nothing to do takes time to launch."""
+    has_many_blocks = problem.value_dim > 256 and problem.batch * problem.queries * problem.heads > 2048
+    return 256 if has_many_blocks else WARPGROUP_ROWS
+
+
+def _body(problem: AttentionProblem, splits: int, skips_whole: bool, refs: dict[str, Ref], _: Any) -> None:
     packs, bands = _grid(problem)
+    rest, band = divide(lax.axis_index("block"), bands)
+    pack = Pack(problem, refs, NARROWEST, *divide(rest, packs))
+    first, last = (refs["splits"][2 * pack.batch + i] for i in range(2))
+    is_due = pack.first_row < pack.stored_rows if problem.has("query_rows") else True
+    pl.when(is_due & (first < last) if skips_whole else is_due)(
+        lambda: _merge(pack, band, splits, first, last)
+    )
+
+
+def _merge(pack: Pack, band: jax.Array, splits: int, first: jax.Array, last: jax.Array) -> None:
+    problem = pack.problem
     # The time goes on waiting for L2, so all the segments that a sequence is likely to have load together.
     at_once = min(pl.cdiv(splits, problem.batch) + 1, splits, MOST_AT_ONCE)
     if problem.has_fixed_bits:
         at_once = min(splits // problem.batch, MOST_AT_ONCE)
-    rest, band = divide(lax.axis_index("block"), bands)
-    pack = Pack(problem, refs, NARROWEST, *divide(rest, packs))
-    dims = band * WARPGROUP_ROWS + layouts.iota((WARPGROUP_ROWS, NARROWEST), 0)
-    first, last = (refs["splits"][2 * pack.batch + i] for i in range(2))
+    dims = band * _band(problem) + layouts.iota((_band(problem), NARROWEST), 0)
     online = pack_gqa.online_softmax(problem)
 
     def absorb(turn: jax.Array, merged: Partial) -> Partial:
@@ -96,14 +121,15 @@ def _body(problem: AttentionProblem, splits: int, refs: dict[str, Ref], _: Any) 
     pack.store_results(lax.fori_loop(jnp.int32(0), turns, absorb, nothing), dims, band)
 
 
-def _rows_in_slot(pack: Pack, split: jax.Array) -> jax.Array:
+def slot_start(pack: Pack, split: jax.Array) -> jax.Array:
+    """The first row of the pack's key head, among all partial results."""
     key_head = (pack.batch + split) * pack.problem.kv_heads + pack.key_head
-    return key_head * pack_gqa.rows_per_key_head(pack.problem) + pack.rows
+    return key_head * pack_gqa.rows_per_key_head(pack.problem)
 
 
 def _load_partial(pack: Pack, split: jax.Array, last: jax.Array, dims: jax.Array) -> Partial:
     """Past the last split, it rereads the last one with zero weight."""
-    rows = _rows_in_slot(pack, jnp.minimum(split, last))
+    rows = slot_start(pack, jnp.minimum(split, last)) + pack.rows
     row_max, *sums = (
         gather_scatter.gather(pack.refs[name], rows, layouts.PER_COLUMN) for name in _row_names(pack.problem)
     )

@@ -1,7 +1,7 @@
 """Pack GQA: the queries of all heads that share a key head, side by side as the columns of a matrix.
 
 Such a matrix is a *pack*. wgmma takes columns in eights but rows only in 64s, so everything is transposed:
-scores are [keys, pack], and the output is [value dim, pack].
+scores are [keys, pack], and the output is [value dim, pack]. Only `latent.py` has packs that fill the rows.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.backends.mosaic.common import gather_scatter, layouts
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref, divide
 from pallas_kernels.core.problem import Arrays, Specs
+from pallas_kernels.ops.attention import lookups, mosaic_tables
 from pallas_kernels.ops.attention.mosaic_softmax import QueriesAsColumns
 from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
 from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows
@@ -66,6 +67,12 @@ class Pack:
     width: int
     batch: jax.Array
     number: jax.Array
+    axis: int = 1
+    """Of a matrix, along which the pack runs."""
+
+    @property
+    def layout(self) -> Any:
+        return (layouts.PER_ROW, layouts.PER_COLUMN)[self.axis]
 
     @property
     def key_head(self) -> jax.Array:
@@ -73,8 +80,25 @@ class Pack:
 
     @property
     def rows(self) -> jax.Array:
-        columns = plgpu.broadcasted_iota(jnp.int32, (self.width,), 0, layout=layouts.PER_COLUMN)
-        return divide(self.number, self._packs_per_head)[1] * self.width + columns
+        return self.first_row + plgpu.broadcasted_iota(jnp.int32, (self.width,), 0, layout=self.layout)
+
+    @property
+    def first_row(self) -> jax.Array:
+        return divide(self.number, self._packs_per_head)[1] * self.width
+
+    @property
+    def stored_rows(self) -> Index:
+        """Of the key head. In a mixed batch, the next ones are another sequence's."""
+        if self.problem.has("query_rows"):
+            return self.refs["query_lengths"][self.batch] * self.problem.group
+        return rows_per_key_head(self.problem)
+
+    @property
+    def first_token(self) -> jax.Array:
+        """Of the sequence, among all of the batch."""
+        if self.problem.has("query_rows"):
+            return self.refs["query_rows"][self.batch]
+        return self.batch * self.problem.queries
 
     @property
     def queries_and_heads(self) -> tuple[jax.Array, jax.Array]:
@@ -87,40 +111,43 @@ class Pack:
 
     def load_queries(self, dims: jax.Array) -> jax.Array:
         """`dims` has the shape of the result, and names the element of the query that goes to each place."""
-        first = self.refs["query_rows"][self.batch] if self.problem.has("query_rows") else None
-        positions = layouts.spread(self._tokens(first) * self.problem.dim, dims.shape, 1) + dims
+        positions = layouts.spread(self._tokens() * self.problem.dim, dims.shape, 1) + dims
         return jnp.where(
             dims < self.problem.dim, gather_scatter.gather(self.refs["query"], positions, layouts.MATRIX), 0
         )
 
     def store_results(self, partial: Partial, dims: jax.Array, band: Index = 0) -> None:
         """Ends a softmax over all keys. Of the bands that share out the dims, the first stores statistics."""
-        problem, (queries, heads) = self.problem, self.queries_and_heads
-        positions = (self.batch * problem.heads + heads) * problem.queries + queries
-        for name, x in online_softmax(problem).finish(PackBlock(self), *partial).items():
+        for name, x in online_softmax(self.problem).finish(PackBlock(self), *partial).items():
             if name in OUTPUT:
                 self.store_matrix(name, self._tokens(), dims, x)
             else:
-                self.store_vector(name, jnp.where(band == 0, positions, gather_scatter.NOWHERE), x)
+                self.store_statistic(name, x, band)
+
+    def store_statistic(self, name: str, values: jax.Array, band: Index = 0) -> None:
+        problem, (queries, heads) = self.problem, self.queries_and_heads
+        positions = (self.batch * problem.heads + heads) * problem.queries + queries
+        if problem.has("query_rows"):
+            positions = heads * (self.refs[name].size // problem.heads) + self.first_token + queries
+        self.store_vector(name, jnp.where(band == 0, positions, gather_scatter.NOWHERE), values)
 
     def store_vector(self, name: str, positions: jax.Array, values: jax.Array) -> None:
-        positions = jnp.where(self.rows < rows_per_key_head(self.problem), positions, gather_scatter.NOWHERE)
-        gather_scatter.scatter(self.refs[name], positions, values, layouts.PER_COLUMN)
+        positions = jnp.where(self.rows < self.stored_rows, positions, gather_scatter.NOWHERE)
+        gather_scatter.scatter(self.refs[name], positions, values, self.layout)
 
     def store_matrix(self, name: str, vectors: jax.Array, dims: jax.Array, values: jax.Array) -> None:
         """Each column becomes one of the target's `vectors` of the value dim."""
         length, rows = self.problem.value_dim, layouts.spread(self.rows, dims.shape, 1)
-        is_inside = (rows < rows_per_key_head(self.problem)) & (dims < length)
+        is_inside = (rows < self.stored_rows) & (dims < length)
         positions = jnp.where(
             is_inside, layouts.spread(vectors * length, dims.shape, 1) + dims, gather_scatter.NOWHERE
         )
         gather_scatter.scatter(self.refs[name], positions, values, layouts.MATRIX)
 
-    def _tokens(self, first: jax.Array | None = None) -> jax.Array:
-        """Each column's index in [batch, queries, heads], flattened, or with query 0 in the row `first`."""
+    def _tokens(self) -> jax.Array:
+        """Each column's index in [tokens, heads], flattened."""
         queries, heads = self.queries_and_heads
-        first = self.batch * self.problem.queries if first is None else first
-        return (first + queries) * self.problem.heads + heads
+        return (self.first_token + queries) * self.problem.heads + heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,16 +168,16 @@ class PackBlock:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.keys, self.pack.width
+        return (self.keys, self.pack.width) if self.pack.axis else (self.pack.width, self.keys)
 
     def query_index(self) -> jax.Array:
         return self._along_pack(self.pack.queries_and_heads[0])
 
     def key_index(self) -> jax.Array:
-        return layouts.spread(self.positions(), self.shape, 0)
+        return self._along_keys(self.positions())
 
     def positions(self) -> jax.Array:
-        return self.first_key + plgpu.broadcasted_iota(jnp.int32, (self.keys,), 0, layout=layouts.PER_ROW)
+        return self.first_key + plgpu.broadcasted_iota(jnp.int32, (self.keys,), 0, layout=self._key_layout)
 
     def read(self, operand: str) -> jax.Array:
         value = self.fetched[operand] if operand in self.fetched else self._load(operand)
@@ -159,24 +186,33 @@ class PackBlock:
     def fetching(self, *, along_keys: bool) -> Self:
         """Starts to load the operands that vary along the keys, or those that do not."""
         operands = self.pack.problem.auxiliary_operands.items()
-        names = [name for name, spec in operands if (spec.shape[_KEY_AXIS] > 1) == along_keys]
+        names = [name for name, x in operands if x.ndim == 4 and (x.shape[_KEY_AXIS] > 1) == along_keys]
         return dataclasses.replace(self, fetched=self.fetched | {name: self._load(name) for name in names})
 
+    @property
+    def _key_layout(self) -> Any:
+        return (layouts.PER_COLUMN, layouts.PER_ROW)[self.pack.axis]
+
     def _along_pack(self, vector: jax.Array) -> jax.Array:
-        return layouts.spread(vector, self.shape, 1) if self.keys else vector
+        return layouts.spread(vector, self.shape, self.pack.axis) if self.keys else vector
+
+    def _along_keys(self, vector: jax.Array) -> jax.Array:
+        return layouts.spread(vector, self.shape, 1 - self.pack.axis)
 
     def _load(self, operand: str) -> jax.Array:
-        ref, (batch, heads, queries, keys) = self.pack.refs[operand], self.pack.problem.inputs[operand].shape
+        problem, ref = self.pack.problem, self.pack.refs[operand]
+        if lookups.is_table(problem, operand):
+            own_heads = self._along_pack(self.pack.queries_and_heads[1])
+            return mosaic_tables.read(problem, self, operand, ref, self.pack.batch, own_heads)
+        batch, heads, queries, keys = problem.inputs[operand].shape
         start = self.pack.batch * (heads * queries * keys) if batch > 1 else 0
         query, head = self.pack.queries_and_heads
         steps: list[Any] = [head * (queries * keys)] * (heads > 1) + [query * keys] * (queries > 1)
         if not steps and keys == 1:
             return ref[start]
         if not steps:
-            return layouts.spread(
-                gather_scatter.gather(ref, start + self.positions(), layouts.PER_ROW), self.shape, 0
-            )
+            return self._along_keys(gather_scatter.gather(ref, start + self.positions(), self._key_layout))
         starts = functools.reduce(operator.add, steps) + start
         if keys == 1:
-            return self._along_pack(gather_scatter.gather(ref, starts, layouts.PER_COLUMN))
+            return self._along_pack(gather_scatter.gather(ref, starts, self.pack.layout))
         return gather_scatter.gather(ref, self._along_pack(starts) + self.key_index(), layouts.MATRIX)

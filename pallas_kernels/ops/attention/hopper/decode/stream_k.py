@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backends.mosaic.common import lanes
-from pallas_kernels.backends.mosaic.common.indexing import Ref, divide
+from pallas_kernels.backends.mosaic.common.indexing import Index, Ref, divide
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import visibility
 from pallas_kernels.ops.attention.coverage import coverages
@@ -39,6 +39,9 @@ class Segment(NamedTuple):
     first_split: jax.Array
     last_split: jax.Array
     """The splits from first to last have a segment of this sequence."""
+
+
+type _Body = Callable[[Segment, jax.Array], jax.Array]
 
 
 def tables(problem: AttentionProblem, inputs: Arrays) -> dict[str, jax.Array]:
@@ -63,20 +66,19 @@ class Split:
     block_k: int
     count: int
     number: jax.Array
+    slack: int = 0
+    """The blocks by which a split may outgrow its share, if that leaves every sequence whole."""
 
-    def for_each_segment(self, body: Callable[[Segment, jax.Array], jax.Array]) -> jax.Array:
+    def for_each_segment(self, body: _Body) -> jax.Array:
         """`body(segment, steps)` returns `steps` plus the segment's blocks. The result is their total."""
         zero = jnp.int32(0)
         if not self.count:
-            return body(self._whole(self.number), zero)
+            return self._if_used(body, self._whole(self.number), zero)
         if self.problem.has_fixed_bits:
             segment = self._of_one_sequence()
             is_used = (self.number <= segment.last_split).astype(jnp.int32)
-            return lax.fori_loop(zero, is_used, lambda _, steps: body(segment, steps), zero)
-        groups = pl.cdiv(self.problem.batch, lanes.COUNT)
-        total = lax.fori_loop(
-            0, groups, lambda group, so_far: so_far + lanes.total(self._lengths(group)), zero
-        )
+            return lax.fori_loop(zero, is_used, lambda _, steps: self._if_used(body, segment, steps), zero)
+        total = self._total(lambda lengths: lengths)
         quota, _ = divide(total + (self.count - 1), self.count)
         begin, end = self.number * quota, jnp.minimum((self.number + 1) * quota, total)
 
@@ -94,34 +96,61 @@ class Split:
         def visit(state: _Triple) -> _Triple:
             batch, start, steps = state
             whole = self._whole(batch)
-            stop = start + _length(whole)
+            stop = start + self._length(whole)
             segment = whole._replace(
                 first_block=whole.first_block + jnp.maximum(begin - start, 0),
                 stop_block=jnp.minimum(whole.first_block + (end - start), whole.stop_block),
                 first_split=lax.div(start, quota),
                 last_split=lax.div(stop - 1, quota),
             )
-            return batch + 1, stop, body(segment, steps)
+            if stay_whole is not None:
+                segment = jax.tree.map(functools.partial(jnp.where, stay_whole), whole, segment)
+                stop = jnp.where(stay_whole, end, stop)
+            return batch + 1, stop, self._if_used(body, segment, steps)
 
-        batch, start, _ = lax.fori_loop(0, groups, skip_earlier, (zero, zero, zero))
+        batch, start, _ = lax.fori_loop(0, self._groups, skip_earlier, (zero, zero, zero))
+        stay_whole = None
+        if self.slack and self.problem.batch <= self.count:
+            stay_whole = self._total(lambda lengths: jnp.where(lengths > quota + self.slack, 1, zero)) == 0
+            batch = jnp.where(stay_whole, self.number, batch)
+            start = jnp.where(stay_whole, end - (self.number < self.problem.batch).astype(jnp.int32), start)
         return lax.while_loop(lambda state: state[1] < end, visit, (batch, start, zero))[2]
+
+    @property
+    def _groups(self) -> int:
+        return pl.cdiv(self.problem.batch, lanes.COUNT)
+
+    def _total(self, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """The sum of a `term` of each sequence's length."""
+
+        def add(group: jax.Array, so_far: jax.Array) -> jax.Array:
+            return so_far + lanes.total(term(self._lengths(group)))
+
+        return lax.fori_loop(0, self._groups, add, jnp.int32(0))
+
+    def _if_used(self, body: _Body, segment: Segment, steps: jax.Array) -> jax.Array:
+        if not self.problem.has("query_rows"):
+            return body(segment, steps)
+        return lax.fori_loop(
+            jnp.int32(0), self._fewest(segment), lambda _, steps: body(segment, steps), steps
+        )
 
     def _of_one_sequence(self) -> Segment:
         batch, part = divide(self.number, self.count)
         whole = self._whole(batch)
-        quota, _ = divide(_length(whole) + (self.count - 1), self.count)
+        quota, _ = divide(self._length(whole) + (self.count - 1), self.count)
         quota = jnp.maximum(quota, pl.cdiv(_FEWEST_KEYS, self.block_k))
         return whole._replace(
             first_block=whole.first_block + part * quota,
             stop_block=jnp.minimum(whole.first_block + (part + 1) * quota, whole.stop_block),
             first_split=self.number - part,
-            last_split=self.number - part + lax.div(_length(whole) - 1, quota),
+            last_split=self.number - part + lax.div(self._length(whole) - 1, quota),
         )
 
     def _lengths(self, group: jax.Array) -> jax.Array:
         """Those of 32 sequences, one in each lane."""
         batch = group * lanes.COUNT + lanes.index()
-        return jnp.where(batch < self.problem.batch, _length(self._whole(batch)), 0)
+        return jnp.where(batch < self.problem.batch, self._length(self._whole(batch)), 0)
 
     def _whole(self, batch: jax.Array) -> Segment:
         low, high = visibility.key_range(self.problem, lambda name: lanes.load(self.refs[name], batch))
@@ -132,7 +161,11 @@ class Split:
         stop = jnp.where(low < high, (high + (self.block_k - 1)) >> shift, low >> shift)
         return Segment(batch, low, high, low >> shift, stop, self.number, self.number)
 
+    def _length(self, segment: Segment) -> jax.Array:
+        return jnp.maximum(segment.stop_block - segment.first_block, self._fewest(segment))
 
-def _length(segment: Segment) -> jax.Array:
-    """An empty sequence counts as one block, so that some split reports its zeros."""
-    return jnp.maximum(segment.stop_block - segment.first_block, 1)
+    def _fewest(self, segment: Segment) -> Index:
+        """An empty sequence counts as one block, so that some split reports its zeros, if it has rows."""
+        if not self.problem.has("query_rows"):
+            return 1
+        return jnp.minimum(lanes.load(self.refs["query_lengths"], segment.batch), 1)
