@@ -220,6 +220,7 @@ def build(
         traced_factors=factors,
         soft_cap=soft_cap,
         biases=added,
+        narrow_dtype=scores.narrow_dtype,
         masking=masking,
         **arithmetic,
     )

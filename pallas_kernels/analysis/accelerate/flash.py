@@ -26,6 +26,8 @@ FEWEST_KEYS = 128
 """With fewer, most of a kernel's block of scores is padding."""
 WIDEST_HEAD = 256
 """No wider one has been timed."""
+HIDING_STEP = 32
+"""A softmax of numbers that are this far apart is rounding noise."""
 _HIDDEN = 2.0**126
 """In a bias, it marks a score that the mask replaces."""
 
@@ -56,6 +58,8 @@ class Flash(Recipe):
     traced_factors: tuple[tuple[int, int], ...]
     soft_cap: float | None
     biases: tuple[tuple[int, float], ...]
+    narrow_dtype: np.dtype | None
+    """Of the original's scores, if they have 16 bits once the biases are added."""
     masking: Masking
     was_fused: bool = False
     """Whether the original is cuDNN's kernel."""
@@ -98,6 +102,8 @@ class Flash(Recipe):
         )
         call = _Call(attend, query, key, value, inputs, self.masking)
         bias = self._bias(inputs, wide)
+        if bias is not None and self.narrow_dtype is not None and self.masking.fill is None:
+            bias = _swallowing_as_in(self.narrow_dtype, bias, min(abs(x) for _, x in self.biases))
         out = call.skipping(bias) if self.masking.fill is None else call.filling(bias, wide)
         return self.result(out.astype(self.result_dtype))
 
@@ -247,6 +253,20 @@ class _Call:
             return jnp.asarray(evaluate(condition, scalars))
 
         return is_visible
+
+
+def _swallowing_as_in(dtype: np.dtype, bias: jax.Array, factor: float) -> jax.Array:
+    """Beside a bias such as -1e4, 16-bit scores vanish, which decides a row that sees no key.
+
+    A kernel's scores are float32, so for the same effect it needs such a bias 65536 times as large.
+    The original may have scaled it by a `factor` after it swallowed them.
+    """
+    bias = bias if bias.dtype == jnp.bfloat16 else bias.astype(np.float32)
+    narrow = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(lax.stop_gradient(bias), 8, narrow.nmant)
+    step = HIDING_STEP * min(max(factor, 1 / 8), 1)
+    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded * 2.0**-23 > -HIDING_STEP)
+    return jnp.where(is_fill, rounded * 2.0**16 + (bias - lax.stop_gradient(bias)), bias)
 
 
 def _has_no_weights(log_sum_exp: jax.Array) -> jax.Array:

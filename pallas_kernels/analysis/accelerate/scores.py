@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.analysis.accelerate.flash import EmptyRows, Masking
+from pallas_kernels.analysis.accelerate.flash import HIDING_STEP, EmptyRows, Masking
 from pallas_kernels.analysis.matching.axes import View, is_rounding, is_widening
 from pallas_kernels.analysis.matching.conditions import Reader, all_of, negated, terms_of
 from pallas_kernels.analysis.matching.expressions import Expression, constant
@@ -35,8 +35,7 @@ class Mask(NamedTuple):
 
 
 def hides(fill: float, dtype: np.dtype) -> bool:
-    """Numbers as large as such a fill are 32 or more apart, so a softmax of them is rounding noise."""
-    return fill * float(jnp.finfo(dtype).eps) <= -32
+    return fill * float(jnp.finfo(dtype).eps) <= -HIDING_STEP
 
 
 @dataclasses.dataclass
@@ -49,10 +48,14 @@ class Scores:
     traced_factors: list[tuple[View, int]] = dataclasses.field(default_factory=list)
     """With their exponents."""
     terms: list[Bias | Mask] = dataclasses.field(default_factory=list)
+    narrow_dtype: np.dtype | None = None
+    """Set if the scores are rounded to 16 bits with a bias in them."""
 
     def apply(self, step: View, side: int) -> None:
         """The scores are input `side` of the primitive that makes `step`."""
         name, dtype = step.node.name, step.value.dtype
+        if dtype.itemsize == 2 and (self.terms or name in ("add", "sub")):
+            self.narrow_dtype = dtype
         if is_rounding(step.node):
             self._change_fills(1.0, dtype)
         elif name == "mul" or (name, side) == ("div", 0):
@@ -138,10 +141,6 @@ class Scores:
             return dataclasses.replace(whole, empty_rows="zero"), []
         if is_only_masked and not (whole.visibility.may_hide_rows or whole.visibility.by_row):
             return whole, []
-        wide = np.dtype(np.float32)
-        if is_only_masked and all(mask.as_bias and not hides(mask.fill, wide) for mask in masks):
-            # In a row that sees no key, 16-bit scores vanish beside such a fill. So must a kernel's.
-            self._change_fills(2.0**16, wide)
 
         has_finite_fill = any(not mask.as_bias and mask.fill > -math.inf for mask in masks)
         terms = [

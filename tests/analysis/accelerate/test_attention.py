@@ -117,6 +117,18 @@ def test_an_added_fill_swallows_narrow_scores_in_a_row_that_sees_no_key(dtype, f
     assert replaced(check(fn, *(jnp.asarray(x, dtype) for x in QKV), LENGTHS, tolerance=3e-2), "attention")
 
 
+@pytest.mark.parametrize("is_read_as_mask", [False, True])
+def test_it_swallows_another_bias_too(is_read_as_mask):
+    def fn(query, key, value, learned, padding):
+        if is_read_as_mask:
+            padding = jnp.where(padding < 0, -1e4, 0).astype(padding.dtype)
+        return by_hand(query, key, value, lambda x: x + learned + padding)
+
+    padding = np.where(np.arange(LENGTH) < LENGTHS[:, None, None, None], 0, -1e4)
+    arrays = (*QKV, *normal((1, 1, LENGTH, LENGTH)), padding)
+    assert replaced(check(fn, *(jnp.asarray(x, "bfloat16") for x in arrays), tolerance=3e-2), "attention")
+
+
 def test_decoding_reads_only_the_filled_part_of_a_cache():
     query, key, value = normal((2, 1, 4, 8), (2, 32, 2, 8), (2, 32, 2, 8))
 
