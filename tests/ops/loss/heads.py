@@ -56,7 +56,8 @@ def plain(
     compute_dtype=None,
 ):
     if compute_dtype and x.dtype != np.float64:
-        x, w = x.astype(compute_dtype), w.astype(compute_dtype)
+        # On a GPU, XLA would cancel these casts against the next ones.
+        x, w = jax.lax.optimization_barrier((x.astype(compute_dtype), w.astype(compute_dtype)))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         wide = jnp.promote_types(x.dtype, F32)
         logits = jnp.matmul(x.astype(wide), (w if vocabulary_axis else w.T).astype(wide), precision="highest")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backends.mosaic.ampere import mma
+from pallas_kernels.backends.mosaic.ampere import mma, unpack
 from pallas_kernels.backends.mosaic.ampere.tiles import Tile
 from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import divide
@@ -86,7 +86,7 @@ def _dots(block: Block, algorithm: mma.Algorithm, of_queries: Tile, of_keys: Til
     return mma.product(algorithm, block.left(rows), columns.T, mirrored=block.by_keys)
 
 
-def centred(with_sums: jax.Array, centre: Tile) -> jax.Array:
+def centred(with_sums: jax.Array, centre: Tile, keys: Tile) -> jax.Array:
     """The score gradients times the keys less their centre, from a product with the keys as they are."""
     product, excess = mma.split_row_sums(with_sums)
-    return product - layouts.spread(excess, product.shape, 0) * centre.repeated(len(product))
+    return product - layouts.spread(excess, product.shape, 0) * unpack.read_scales(centre, keys, len(product))

@@ -130,7 +130,7 @@ def mainloop(
         return
     for name, total in sums.items():
         if name == "query" and "key_centre" in scratch:
-            total = derivative.centred(total, Tile.of(scratch["key_centre"]))
+            total = derivative.centred(total, Tile.of(scratch["key_centre"]), Tile.of(scratch["key"]))
         total = total if name == "value" else total * scores.late_scale(problem)
         operands.store(tile, refs[f"d_{name}"], total, split)
 

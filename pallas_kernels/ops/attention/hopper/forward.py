@@ -178,7 +178,7 @@ class _Producer(_Role):
         pl.when(self.has_work(items))(lambda: self._load("value", self.scratch.values, items, last))
         self.scratch.queries.close(tile_count)
         self.scratch.keys.close(items)
-        self.scratch.values.close(items + self.has_work(items))
+        self.scratch.values.close(items + jnp.int32(self.has_work(items)))
         self.scratch.bias.close(items)
         self.queue.close(tile_count)
 
