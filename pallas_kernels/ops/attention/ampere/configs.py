@@ -156,6 +156,7 @@ def _loop(
     # For sm_100, ptxas spills far more where a warp has 32 rows.
     crowding = 1.25 if chip.capability // 10 == 10 and rows > WARPGROUP_ROWS * warpgroups else 1
     rescaled = 0 if problem.is_backward else rows * summed
+    # An atomic addition costs L2 about as much as reading 12 bytes.
     streamed = problem.dim + (0 if cache.is_latent(problem) else problem.value_dim)
     loop = Loop(
         warps=WARPGROUP_WARPS * warpgroups,
@@ -163,7 +164,7 @@ def _loop(
         shared_bytes=scratch_bytes(scratch),
         register_words=(rows * summed + tile * block * per_score + dq_words) * crowding,
         flops=2 * tile * block * multiplied * algorithm.passes * reading * chip.flops / mma.peak_flops(chip),
-        streamed_bytes=block * (streamed * itemsize + tile * dense + 8 * added),
+        streamed_bytes=block * (streamed * itemsize + tile * dense + 12 * added),
         scalar_operations=tile * block * work.score_operations(problem) + rescaled,
         # The forward pass's scores are free again before its second product needs addresses.
         comfortable_registers=256 if itemsize == 2 and not problem.is_backward else 224,
