@@ -120,7 +120,6 @@ def test_two_million_packed_tokens_train_in_linear_memory(implementation):
     [
         ((12, 1000, 16, 128), 16, "bfloat16", {"heads_at_once": 16}, 1),
         ((3, 4100, 32, 72), 4, "float16", {"group_splits": 1}, 1),
-        ((2, 4200, 24, 128), 24, "bfloat16", {}, 1),
         ((40, 333, 12, 20), 6, "bfloat16", {}, 1),
         ((12, 1000, 16, 64), 16, "bfloat16", {}, 3),
     ],
@@ -147,12 +146,6 @@ def test_the_backward_kernel_zeroes_and_converts_all_of_dq(shape, kv_heads, dtyp
     arrays = checks.sample(problem, jax.random.key(0))
     # Both add the same terms in float32, so they differ by one rounding at most.
     assert all(error(arrays) <= float(jnp.finfo(dtype).eps) for _ in range(20))
-
-
-@pytest.mark.parametrize(("dim", "dtype"), [(128, jnp.bfloat16), (72, np.float16)])
-def test_the_backward_kernel_makes_delta_for_rows_within_their_lengths(dim, dtype):
-    lengths = {"query_seq_lengths": np.int32([300, 131])}
-    Case(inputs(2, 300, 2100, heads=4, kv_heads=2, dim=dim, dtype=dtype) | lengths).check("hopper")
 
 
 CONFIG_CASES = {

@@ -3,7 +3,6 @@
 As passes of their own, both are bound by memory, which the kernel leaves idle. So the producer's spare warps
 do them in the background, a *slice* of rows at a time: one zeroes the heads that are about to start, and two
 convert those that have ended. The consumers, idle then, zero the first heads and convert the last.
-In long sequences, whoever zeroes a slice also makes its `delta`, and a second spare warp helps with that.
 
 Slices and tiles are all drawn from counters. So nobody waits for a block that has not started, and the kernel
 ends even where the card cannot hold all of its blocks at once.
@@ -24,7 +23,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_WARPS, Index, Ref, divide
 from pallas_kernels.backends.mosaic.tma import global_accumulator, semaphores
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.ops.attention.hopper.backward import delta
 from pallas_kernels.ops.attention.hopper.schedule import TILES_DRAWN, Schedule, Work
 
 _SLICE_ROWS = 32
@@ -94,8 +92,7 @@ class DqAccumulator(NoDqAccumulator):
         semaphores.signal(self._counters, self._counts(work.batch, work.head).finished)
 
     def begin(self) -> None:
-        zero = functools.partial(self._zero, _CONSUMER_LOADS)
-        plgpu.warp_map(lambda _: self._each(_Counter.ZERO_FIRST, 0, self._slices_in_a_wave, zero))
+        plgpu.warp_map(lambda _: self._each(_Counter.ZERO_FIRST, 0, self._slices_in_a_wave, self._zero))
 
     def end(self) -> None:
         convert, count = functools.partial(self._convert, _CONSUMER_LOADS), self._slices.tile_count
@@ -107,14 +104,11 @@ class DqAccumulator(NoDqAccumulator):
 
     def assist(self, warp: jax.Array) -> None:
         convert, count = functools.partial(self._convert, _SPARE_LOADS), self._slices.tile_count
-        pl.when(warp < (2 if self._makes_delta else 1))(
-            lambda: self._each(_Counter.ZERO_REST, self._slices_in_a_wave, count, self._zero_in_time)
+        lax.cond(
+            warp == 0,
+            lambda: self._each(_Counter.ZERO_REST, self._slices_in_a_wave, count, self._zero_in_time),
+            lambda: self._each(_Counter.CONVERT_EARLY, 0, self._early_slices, convert),
         )
-        self._each(_Counter.CONVERT_EARLY, 0, self._early_slices, convert)
-
-    @property
-    def _makes_delta(self) -> bool:
-        return "out" in self.refs
 
     @property
     def _accumulator(self) -> Ref:
@@ -181,12 +175,10 @@ class DqAccumulator(NoDqAccumulator):
         group, _ = divide(number, self._slices.group_tiles)
         lead = max(self.order.blocks, self.order.group_tiles)
         semaphores.wait(self._counters, _Counter.TILES.value, group * self.order.group_tiles - lead)
-        self._zero(_SPARE_LOADS, number)
+        self._zero(number)
 
-    def _zero(self, in_flight: int, number: jax.Array) -> None:
+    def _zero(self, number: jax.Array) -> None:
         counts, corner = self._locate(number)
-        if self._makes_delta:
-            delta.compute(self.refs, corner, self._rows, in_flight=in_flight)
         global_accumulator.zero(self._accumulator, corner, self._rows)
         semaphores.signal(self._counters, counts.zeroed)
 

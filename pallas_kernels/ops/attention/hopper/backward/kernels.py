@@ -16,7 +16,7 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import centres_keys, key_centre, postprocess, preprocess
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule, sequences
-from pallas_kernels.ops.attention.hopper.backward import delta, dq_accumulator
+from pallas_kernels.ops.attention.hopper.backward import dq_accumulator
 from pallas_kernels.ops.attention.hopper.backward.mainloop import body
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     CONSUMERS,
@@ -124,9 +124,6 @@ def _run(
         stored["dq_accumulator"] = sums.pop("dq_accumulator")
         stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
         sums |= dq_accumulator.counters(order)
-        if delta.suits(problem):
-            arrays |= {name: inputs[name] for name in delta.SOURCES}
-            stored["delta"] = jax.ShapeDtypeStruct(arrays.pop("delta").shape, jnp.int32)
     else:
         sums |= order.counter()
     return launch(
