@@ -1,5 +1,6 @@
 """Peers that run through PyTorch, and the peers and the target of a named implementation."""
 
+import contextlib
 import importlib.util
 import sys
 import types
@@ -46,6 +47,7 @@ def torch(monkeypatch):
     torch.from_dlpack = lambda x: np.asarray(x).view(Tensor)
     torch.cuda = types.SimpleNamespace(synchronize=lambda: None)
     torch.autograd = types.SimpleNamespace(grad=lambda _, xs, d_out: (d_out @ xs[1].T, xs[0].T @ d_out))
+    torch.autograd.set_multithreading_enabled = contextlib.nullcontext
     monkeypatch.setitem(sys.modules, "torch", torch)
 
 

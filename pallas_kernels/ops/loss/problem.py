@@ -223,7 +223,9 @@ class _Loop:
         reference = jnp.where(is_near, reference, jnp.where(is_active, log_sum_exp, jnp.inf))
 
         def again(_: Any) -> tuple[jax.Array, jax.Array]:
-            return jnp.zeros_like(is_near.all()), self._logits(x, labels, reference)["exponentials"]
+            # An uncounted row is zeros by now, so its first reference no longer suits it.
+            logits = self._logits(x, labels, jnp.where(is_active, reference, jnp.inf))
+            return jnp.zeros_like(is_near.all()), logits["exponentials"]
 
         # Unlike a branch, a loop that does not run leaves its operand in place.
         return lax.while_loop(lambda state: state[0], again, (~is_near.all(), exponentials))[1], reference

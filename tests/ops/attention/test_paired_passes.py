@@ -47,7 +47,7 @@ def implementations(*arguments, **options):
 @pytest.mark.parametrize(
     ("attend", "dtype", "chip", "dim"),
     [
-        (with_learned_slope, jnp.bfloat16, "H100", 72),
+        (with_learned_slope, jnp.bfloat16, "v5e", 128),
         (with_traced_scale, jnp.float16, "H100", 72),
         (with_traced_scale, jnp.bfloat16, "v5e", 128),
         pytest.param(plain, jnp.bfloat16, "MI300X", 512, marks=pytest.mark.triton),

@@ -122,3 +122,10 @@ def test_float64():
         want = np.logaddexp.reduce(logits, axis=-1)
         _, got = pk.linear_cross_entropy(x, w, labels.astype(jnp.int64), return_residual=True)
         np.testing.assert_allclose(got, want, rtol=1e-13)
+
+
+def test_an_uncounted_row_of_very_low_logits_stays_out_of_a_second_pass():
+    x, w, labels = head((16,), offset=-130.0)
+    x[5, 1:] *= 60  # Its log-sum-exp is far from the guess.
+    assert labels[0] < 0 <= labels[5]
+    assert_accurate(x, w, labels)
