@@ -41,7 +41,7 @@ def test_float32_with_a_traced_scale_and_a_bias_of_keys():
 def test_a_mask_mod_whose_dense_mask_pallas_cannot_address_is_refused():
     def attend(x, ids):
         return pk.flash_attention(
-            x, x, x, mask_mod=lambda b, h, q, k: ids[q] == ids[k], implementation="triton"
+            x, x, x, mask_mod=lambda b, h, q, k: ids[q ^ k] > 0, implementation="triton"
         )
 
     x, ids = jax.ShapeDtypeStruct((1, 2**16, 1, 16), jnp.bfloat16), jax.ShapeDtypeStruct((2**16,), jnp.int32)
