@@ -85,15 +85,26 @@ class Clock:
         time.sleep(min(self.rest_seconds, REST_PER_WORK * calls * watch.median / 1e6))
 
 
-def _record_kernels(watch: Stopwatch, calls: int) -> None:
+def _launches(watch: Stopwatch, calls: int) -> list[list[tuple[str, float]]]:
+    """The kernels of each call, with their milliseconds."""
     from jax.experimental.mosaic.gpu import profiler
 
     # Detaching CUPTI after every burst would take longer than the burst.
     measure = profiler.Cupti(finalize=False).measure(watch, aggregate=False, iterations=calls)
-    launches = measure()[1]
+    try:
+        launches: Any = measure()[1]
+    except RuntimeError as error:
+        if "not consistent across iterations" not in str(error):
+            raise
+        # XLA runs independent kernels in any order, and the profiler tells calls apart by their order.
+        return [call for _ in range(calls) for call in _launches(watch, 1)]
     if launches is None:
         raise RuntimeError("CUPTI saw no kernel")
-    for call in launches if calls > 1 else [launches]:
+    return list(launches) if calls > 1 else [launches]
+
+
+def _record_kernels(watch: Stopwatch, calls: int) -> None:
+    for call in _launches(watch, calls):
         if not all(milliseconds > 0 for _, milliseconds in call):
             raise RuntimeError("a kernel did not finish, so the device has probably faulted")
         totals: dict[str, float] = collections.defaultdict(float)

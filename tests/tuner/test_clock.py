@@ -1,8 +1,11 @@
 import contextlib
+import itertools
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.mosaic.gpu import profiler
 
 import pallas_kernels as pk
 from pallas_kernels.tuner import timing
@@ -51,10 +54,21 @@ def test_a_fault_that_is_not_the_clocks_ends_the_search(fake, monkeypatch):
     assert "did not finish" in pk.tune(double, spec(8)).outcomes[0].explanation
 
 
+def test_calls_whose_kernels_run_in_a_changing_order_are_timed(monkeypatch):
+    """JAX's own profiler reads the records, which stand in for CUPTI's."""
+    records, orders = [], itertools.cycle(itertools.permutations([("dq", 0.002), ("dkv", 0.003)]))
+    cupti = types.SimpleNamespace(_cupti_init=records.clear, _cupti_get_timings=lambda _: list(records))
+    monkeypatch.setattr(profiler, "mosaic_gpu_lib", types.SimpleNamespace(_mosaic_gpu_ext=cupti))
+    watch = timing.Stopwatch(lambda _: records.extend(next(orders)), [None])
+    timing._record_kernels(watch, 3)
+    assert watch.microseconds == [5.0] * 3
+    assert watch.by_kernel == {"dq": [2.0] * 3, "dkv": [3.0] * 3}
+
+
 @pytest.mark.gpu
 def test_a_search_works_before_during_and_after_a_profilers_trace(tmp_path):
     kernel = pk.autotune([1, 2])(lambda x, config: x * config / config + 1)
-    for profiler in (contextlib.nullcontext(), jax.profiler.trace(tmp_path), contextlib.nullcontext()):
-        with profiler:
+    for tracing in (contextlib.nullcontext(), jax.profiler.trace(tmp_path), contextlib.nullcontext()):
+        with tracing:
             (outcome,) = pk.tune(kernel, jnp.ones(1024), force=True).outcomes
         assert outcome.status == "tuned", outcome.explanation
