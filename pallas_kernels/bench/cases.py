@@ -129,6 +129,7 @@ _ATTENTION = [
         ),
         Case("vision", "swin-49", _attention(4096, 49, 4, 4, 32, causal=False, bias=True), XLA),
         Case("vision", "table-2k", _attention(8, 2048, 16, 16, 64, causal=False, table=128), _OWN),
+        Case("vision", "jvp-2k", _attention(8, 2048, 16, 16, 64, causal=False, tangent=True), XLA),
         Case("vision", "vae-512", _attention(4, 4096, 1, 1, 512, causal=False), XLA),
         Case("vision", "gemma-512", _attention(1, 8192, 16, 2, 512), XLA),
     ),

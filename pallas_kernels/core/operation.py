@@ -24,6 +24,8 @@ class Operation:
     """The argument of `checkpoint_policy` that keeps its results."""
     other_derivatives: str = "pass implementation='xla'"
     """How a user gets forward mode, or a derivative that the kernels lack."""
+    forward_mode: str = ""
+    """A sentence on how to get forward mode on the kernels, if they can give it."""
 
     sample: Callable[[Any, jax.Array], Arrays]
     """Makes realistic inputs for a problem from a random key, on the default device."""

@@ -120,6 +120,15 @@ class Problem(abc.ABC):
         return False
 
     @property
+    def linear_inputs(self) -> tuple[str, ...]:
+        """The inputs that are tangents, if it is a derivative in forward mode."""
+        return ()
+
+    def transposed(self) -> "Problem":
+        """Takes this one's other inputs and its outputs, and gives its `linear_inputs`, all by name."""
+        raise NotImplementedError
+
+    @property
     def is_paired(self) -> bool:
         """Whether it has a `leading_pass`, or is one."""
         return False

@@ -90,7 +90,9 @@ class Workload(abc.ABC):
             varied = {
                 name: x
                 for name, x in inputs.items()
-                if name != "cotangent" and isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
+                if not name.endswith("tangent")
+                and isinstance(x, jax.Array)
+                and jnp.issubdtype(x.dtype, jnp.floating)
             }
             out, pullback = jax.vjp(lambda varied: forward(inputs | varied), varied)
             (gradients,) = pullback(inputs["cotangent"].astype(out.dtype))

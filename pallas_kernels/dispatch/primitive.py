@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from pallas_kernels.core.chip import describe
 from pallas_kernels.core.composite import Composite
 from pallas_kernels.core.knobs import checked_config, knobs_for
 from pallas_kernels.core.problem import Arrays, Problem
-from pallas_kernels.dispatch import sharding
+from pallas_kernels.dispatch import linear, sharding
 from pallas_kernels.dispatch.call import KernelCall
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.lowering import lower
@@ -40,7 +40,7 @@ def launch(
     implementation: str | None = None,
     config: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> dict[str, jax.Array]:
-    """Computes `problem.outputs`. It has no derivative: each operation wraps it in its own `custom_vjp`.
+    """Computes `problem.outputs`. It has no derivative: each operation wraps it in a rule of its own.
 
     `config` is the user's whole dict, with an entry for each pass.
     """
@@ -105,18 +105,11 @@ def _prune(used: Sequence[bool], equation: JaxprEqn) -> JaxprEqn:
     return equation.replace(params=pruned, outvars=[variables[name] for name in problem.outputs])
 
 
-def _refuse_derivative(*_: Any, call: KernelCall) -> NoReturn:
-    operation = OPERATIONS[call.problem.operation]
-    raise TypeError(
-        f"The {operation.name} kernels have a first reverse-mode derivative only. For forward mode or "
-        f"higher derivatives, {operation.other_derivatives}."
-    )
-
-
 kernel_p.def_impl(compat.eager_rule(kernel_p))
 kernel_p.def_abstract_eval(_output_types)
 batching.primitive_batchers[kernel_p] = _map
-ad.primitive_jvps[kernel_p] = _refuse_derivative
+ad.primitive_jvps[kernel_p] = functools.partial(linear.jvp, _bind)
+ad.primitive_transposes[kernel_p] = functools.partial(linear.transpose, _bind)
 compat.register_pruning(kernel_p, _prune)
 compat.request_devices_for_lowering(kernel_p)
 # One rule for each platform, so that an export for several chooses for each of them.

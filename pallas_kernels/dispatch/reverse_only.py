@@ -33,7 +33,7 @@ def _guard_jvp(primals: Any, tangents: Any, *, operation: str) -> tuple[jax.Arra
 def _refuse(*_: Any, operation: str) -> NoReturn:
     raise TypeError(
         f"The {operation} kernels have no forward mode, which jax.jvp, jax.jacfwd and jax.hessian need. "
-        f"For those, {OPERATIONS[operation].other_derivatives}."
+        f"For those, {OPERATIONS[operation].other_derivatives}. {OPERATIONS[operation].forward_mode}".strip()
     )
 
 

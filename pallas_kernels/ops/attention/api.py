@@ -42,6 +42,7 @@ def flash_attention(
     precision: lax.PrecisionLike = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     config: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Any:
     """Attention in memory linear in the length. A drop-in for `jax.nn.dot_product_attention`.
@@ -62,7 +63,7 @@ def flash_attention(
         local_window_size: (before, after): the query at position i sees the keys from i - before to
             i + after, both included. None leaves a side open, and one int stands for both. May be traced.
         implementation: "hopper", "ampere", "triton", "tpu", "xla" or "cudnn", which then runs or raises.
-            None picks for the device. Only a named "xla" has forward-mode and second derivatives.
+            None picks for the device. Only a named "xla" has second derivatives.
         return_residual: Whether to return the log-sum-exp too.
         query_offset: The position of query row 0: an int, or [batch], which may be traced.
         segment_ids: [batch, queries]. A query sees only the keys with its id.
@@ -78,6 +79,7 @@ def flash_attention(
             and may then differ in dtype. Results and gradients keep their dtypes.
         reproducible: Whether gradients too must have the same bits on every run, and a sequence's result
             the same whatever else is in the batch or is tuned.
+        forward_mode: Whether `jax.jvp` must work too, beside `jax.grad` or inside it.
         config: Knobs by pass, as `explain` prints them: `{"forward": {"block_q": 128}}`.
 
     Returns:
@@ -88,6 +90,7 @@ def flash_attention(
     is_quantized = isinstance(key, Quantized) or isinstance(value, Quantized)
     call = (CachedCall if is_quantized else arguments.AttentionCall)(query, key, value, compute_dtype)
     call.set_arithmetic(precision, reproducible)
+    call.options["forward_mode"] = arguments.flag("forward_mode", forward_mode)
     call.set_scale(scale)
     call.set_soft_cap(logits_soft_cap)
     call.set_bias(bias)

@@ -143,8 +143,7 @@ def plain(problem: AttentionProblem) -> AttentionProblem:
     for name, dim in zip(CACHED, (problem.dim, problem.value_dim), strict=True):
         shape = (problem.batch, problem.keys, problem.kv_heads, dim)
         operands[name] = jax.ShapeDtypeStruct(shape, problem.dtype)
-    options = {field.name: getattr(problem, field.name) for field in dataclasses.fields(AttentionProblem)}
-    return AttentionProblem(**options).with_operands(operands)
+    return problem.as_type(AttentionProblem).with_operands(operands)
 
 
 def unpack(problem: AttentionProblem, inputs: Arrays) -> Arrays:

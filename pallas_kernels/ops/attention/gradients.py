@@ -19,6 +19,7 @@ from pallas_kernels.ops.attention import cache, scores
 from pallas_kernels.ops.attention.mixed import tiles
 from pallas_kernels.ops.attention.mixed.problem import MixedAttention
 from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.tangent import rule
 from pallas_kernels.ops.attention.xla import differentiable
 
 type Results = tuple[jax.Array, jax.Array | None]
@@ -35,7 +36,8 @@ class _Residuals:
 def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None, config: Any) -> Results:
     inputs = sharding.align(problem, inputs)
     is_cached = isinstance(problem, cache.CachedAttention)
-    if is_cached and is_plain_jax(implementation):
+    run = functools.partial(launch, implementation=implementation, config=config)
+    if is_cached and (problem.forward_mode or is_plain_jax(implementation)):
         out, log_sum_exp = _cache_in_any_mode(problem, implementation, config, inputs)
     elif is_cached:
         out, log_sum_exp = _cache_in_reverse(
@@ -43,8 +45,9 @@ def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None
         )
     elif is_plain_jax(implementation):
         out, log_sum_exp = results(problem, differentiable.attend(problem, inputs, config))
+    elif problem.forward_mode:
+        out, log_sum_exp = results(problem, rule.attend(problem, run, inputs))
     else:
-        run = functools.partial(launch, implementation=implementation, config=config)
         out, log_sum_exp = _attend(problem, run, reverse_only(inputs, "attention"))
     return out, None if log_sum_exp is None else hide_padding(problem, inputs, log_sum_exp)
 
@@ -95,7 +98,7 @@ def _on_copy(
 
 
 def _cache_jvp(
-    problem: AttentionProblem, implementation: str, config: Any, primals: Any, tangents: Any
+    problem: AttentionProblem, implementation: str | None, config: Any, primals: Any, tangents: Any
 ) -> Any:
     moving = {name: x for name, x in tangents[0].items() if not isinstance(x, SymbolicZero)}
     on_copy = functools.partial(_on_copy, problem, implementation, config, primals[0])
@@ -119,7 +122,7 @@ def _materialised(x: Any) -> jax.Array:
     return ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
 
 
-# Under `vmap`, JAX cannot take a `custom_jvp` through a `custom_vjp`, so only plain JAX has the former.
+# Under `vmap`, JAX cannot take a `custom_jvp` through a `custom_vjp`, so a call has only one of them.
 _cache_in_any_mode = jax.custom_jvp(_read_cache, nondiff_argnums=(0, 1, 2))
 _cache_in_any_mode.defjvp(_cache_jvp, symbolic_zeros=True)
 _cache_in_reverse = jax.custom_vjp(_read_cache, nondiff_argnums=(0, 1, 2))

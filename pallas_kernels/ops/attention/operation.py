@@ -1,4 +1,4 @@
-"""Registers attention, attention over a paged or quantized cache, and that of a mixed batch."""
+"""Registers attention, its tangent, attention over a paged or quantized cache, and that of a mixed batch."""
 
 from pallas_kernels.backends import CUDNN, TPU, TRITON
 from pallas_kernels.backends.mosaic.ampere import AMPERE
@@ -21,6 +21,7 @@ ATTENTION = Operation(
         XLA: [f"{__package__}.xla.kernel:KERNEL"],
     },
     checkpoint_family="attention",
+    forward_mode="flash_attention also has jax.jvp on its kernels, with forward_mode=True.",
     sample=samples.sample,
     error=spot_check.error,
     workload=workload.Attention,
@@ -52,4 +53,11 @@ MIXED_ATTENTION = Operation(
     sample=samples.sample_mixed,
     error=spot_check.mixed_error,
 )
-register(ATTENTION, CACHED_ATTENTION, MIXED_ATTENTION)
+ATTENTION_TANGENT = Operation(
+    name="attention_tangent",
+    kernels={AMPERE: [f"{__package__}.ampere.kernel:TANGENT"], XLA: [f"{__package__}.xla.tangent:KERNEL"]},
+    other_derivatives="pass implementation='xla', or freeze the tangent with jax.lax.stop_gradient",
+    sample=samples.sample_tangent,
+    error=spot_check.tangent_error,
+)
+register(ATTENTION, CACHED_ATTENTION, MIXED_ATTENTION, ATTENTION_TANGENT)

@@ -33,7 +33,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.core.problem import Pass, Problem, Specs, bucket
+from pallas_kernels.core.problem import Pass, PassName, Problem, Specs, bucket
 from pallas_kernels.ops.attention.mods import Mod
 
 MAIN_OPERANDS = ("query", "key", "value")
@@ -48,9 +48,18 @@ _SAME_FOR_ALL_HEADS = ("query_lengths", "key_lengths", "query_offset", "query_se
 """Kernels count on that, so `vmap` must not fold an axis of these into the heads."""
 
 
+class AttentionPass(PassName):
+    """The entries of a user's `config`."""
+
+    FORWARD = Pass.FORWARD.value
+    BACKWARD = Pass.BACKWARD.value
+    TANGENT = "tangent"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionProblem(Problem):
     operation: ClassVar[str] = "attention"
+    passes: ClassVar[type[PassName]] = AttentionPass
 
     scale: float | None
     """None if it is traced, and so an operand."""
@@ -67,6 +76,8 @@ class AttentionProblem(Problem):
     precision: str | None = None
     """Of float32 products: "default", "high", "highest" or a `DotAlgorithmPreset`'s name. Otherwise None."""
     reproducible: bool = False
+    forward_mode: bool = False
+    """Whether JAX differentiates the call by way of its tangent."""
     keeps_statistics: bool = False
     """Whether the caller reads them, so that they must be as accurate as float32 allows."""
     for_gradients: bool = False
@@ -156,6 +167,9 @@ class AttentionProblem(Problem):
     @property
     def is_consistent(self) -> bool:
         return self.inputs["key"].shape[:3] == self.inputs["value"].shape[:3]
+
+    def as_type[P: AttentionProblem](self, kind: type[P]) -> P:
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
     def forward_pass(self) -> Self:
         """The pass that gives this one its output and statistics."""

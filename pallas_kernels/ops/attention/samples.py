@@ -7,6 +7,7 @@ from jax import lax
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention.cache import is_latent
 from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 from pallas_kernels.ops.attention.xla.forward import forward
 from pallas_kernels.ops.attention.xla.tiling import Config
 
@@ -40,6 +41,15 @@ def sample_cached(problem: AttentionProblem, key: jax.Array) -> Arrays:
     if is_latent(problem):
         inputs |= {name: inputs[name.replace("value", "key")] for name in inputs if name.startswith("value")}
     return inputs
+
+
+def sample_tangent(problem: AttentionTangent, key: jax.Array) -> Arrays:
+    """No kernel reads the forward pass's outputs, so they are noise like the tangents."""
+    keys = jax.random.split(key, len(problem.operands))
+    noise = {
+        name: _noise(own, x.shape, x.dtype) for (name, x), own in zip(problem.operands, keys, strict=True)
+    }
+    return noise | dict(sample(problem.primal(), jax.random.fold_in(key, 1 << 20)))
 
 
 def sample_mixed(problem: AttentionProblem, key: jax.Array) -> Arrays:

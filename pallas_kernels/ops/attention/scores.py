@@ -29,7 +29,7 @@ class Scores(NamedTuple):
     capped: jax.Array | None
     """The tanh of the soft cap."""
     mod_slope: jax.Array | None
-    """The derivative of `score_mod`, in a backward pass."""
+    """The derivative of `score_mod`, in a pass that computes a derivative."""
     mod_inputs: Sequence[jax.Array] = ()
     mod_indices: Arrays | None = None
     """Of the entries that `score_mod` gathered."""
@@ -62,7 +62,7 @@ def from_dots(problem: AttentionProblem, block: Block, dots: jax.Array, *, parti
         arguments = (values, query_position(problem, block), block.key_index())
         operands, mod_indices = mod.looked_up(arguments, [block.read(name) for name in mod.operands])
         mod_inputs = [*arguments, *operands]
-        if problem.is_backward:
+        if problem.is_backward or problem.linear_inputs:
             values, mod_slope = mod.value_and_slope(arguments, operands)
         else:
             values = mod(arguments, operands)
@@ -141,6 +141,13 @@ def gradients(
         d_bias = _times_slope(d_bias, scores.mod_slope, weights, mod.with_slope.inputs_read(1))
     d_dots = d_bias if scores.capped is None else d_bias * (1 - scores.capped * scores.capped)
     return d_bias, d_dots if _early_scale(problem) == 1 else d_dots * _early_scale(problem)
+
+
+def tangents(problem: AttentionProblem, block: Block, scores: Scores, d_dots: jax.Array) -> jax.Array:
+    """Of the scores, where only the dot products move."""
+    d_scores = d_dots * (block.read("scale") if problem.scale is None else problem.scale)
+    d_scores = d_scores if scores.capped is None else d_scores * (1 - scores.capped * scores.capped)
+    return d_scores if scores.mod_slope is None else d_scores * scores.mod_slope
 
 
 def operand_gradients(

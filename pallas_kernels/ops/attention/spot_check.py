@@ -15,6 +15,7 @@ from pallas_kernels.ops.attention.backward import whole_output
 from pallas_kernels.ops.attention.mixed import tiles
 from pallas_kernels.ops.attention.mixed.problem import MixedAttention
 from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
+from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
 _TOKENS = 48
 _MAX_SCORES = 1 << 26  # A gradient that sums over more is only checked to be finite.
@@ -58,6 +59,23 @@ def mixed_error(problem: MixedAttention, inputs: Arrays, outputs: Arrays) -> jax
         jnp.int32
     )
     return lax.map(lambda pair: of_pair(*groups.select(singles, operands, pair)), pairs.reshape(-1, 2)).max()
+
+
+def tangent_error(problem: AttentionTangent, inputs: Arrays, outputs: Arrays) -> jax.Array:
+    places = _places(problem, whole={"keys"})
+    part = _part({name: inputs[name] for name in problem.primal().inputs}, places)
+    pairs = {
+        name: jnp.broadcast_arrays(part.read(name), _take(name, inputs[f"d_{name}"], places))
+        for name in problem.moving
+    }
+    primals, tangents = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+
+    def attend(moving: Arrays) -> tuple[jax.Array, jax.Array]:
+        return reference.attention(problem, part._replace(inputs={**part.inputs, **moving}))
+
+    expected = dict(zip(("d_out", "d_log_sum"), jax.jvp(attend, (primals,), (tangents,))[1], strict=True))
+    errors = [_relative_error(_take(name, x, places), expected[name]) for name, x in outputs.items()]
+    return jnp.stack(errors).max() / _tolerance(problem)
 
 
 def _tolerance(problem: AttentionProblem) -> float:

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.core.quantized import Quantized, quantize
-from pallas_kernels.core.workload import Inputs, Workload
+from pallas_kernels.core.workload import Forward, Inputs, Workload
 from pallas_kernels.ops.attention.api import flash_attention
 from pallas_kernels.ops.attention.paged import paged_attention
+from pallas_kernels.ops.attention.problem import MAIN_OPERANDS
 
 SCORES_AT_ONCE = 1 << 26
 
@@ -60,6 +61,8 @@ class Attention(Workload):
     """The values are the first `value_dim` columns of the keys."""
     cache_dtype: str | None = None
     reproducible: bool = False
+    tangent: bool = False
+    """The result has the output's frozen tangent added to it, as in MeanFlow's loss."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -82,6 +85,8 @@ class Attention(Workload):
             raise ValueError(f"keys={self.keys} must be a multiple of page_size={self.page_size}.")
         if self.page_size and (self.backward or self.bias or self.documents):
             raise ValueError("page_size cannot go with backward, bias or documents.")
+        if self.tangent and (self.page_size or self.cache_dtype):
+            raise ValueError("tangent cannot go with page_size or cache_dtype.")
         if self.latent and not (self.page_size and self.value_dim and self.value_dim <= self.dim):
             raise ValueError("latent needs page_size, and a value_dim of at most dim.")
         if self.prompts and (self.uneven or not self.page_size or self.prompts > self.batch):
@@ -166,12 +171,12 @@ class Attention(Workload):
 
     @property
     def flops(self) -> float:
-        """Only visible scores count, and the backward pass counts 2.5 times the forward."""
+        """Only visible scores count. The backward pass counts 2.5 times the forward, and a tangent twice."""
         if self.prompts:
             return sum(part.flops for part in self.parts)
         first, stop = self.visible_keys()
         scores = float(np.sum(stop - first, dtype=np.int64)) * self.heads
-        return 2 * scores * (self.dim + self.out_shape[-1]) * (3.5 if self.backward else 1)
+        return 2 * scores * (self.dim + self.out_shape[-1]) * (1 + 2.5 * self.backward + 2 * self.tangent)
 
     @property
     def bytes_moved(self) -> float:
@@ -195,6 +200,9 @@ class Attention(Workload):
         if self.cache_dtype:
             cached = inputs.keys() - {"query"}
             inputs |= {name: quantize(inputs[name], self.cache_dtype, [None] * 4) for name in cached}
+        if self.tangent:
+            for number, name in enumerate(MAIN_OPERANDS, start=6):
+                inputs[f"{name}_tangent"] = self._normal(noise, number, inputs[name].shape)
         if self.prompts:
             inputs["query_starts"] = jnp.asarray(self.query_starts)
         if self.page_size:
@@ -213,6 +221,15 @@ class Attention(Workload):
             mask = ids[:, None, :, None] == ids[:, None, None, :]
             inputs |= {"mask": mask} if self.dense_mask else {"segment_ids": ids}
         return inputs
+
+    def program(self, forward: Forward) -> Callable[[Inputs], Inputs]:
+        def with_tangent(inputs: Inputs) -> jax.Array:
+            primals = {name: inputs[name] for name in MAIN_OPERANDS}
+            tangents = {name: inputs[f"{name}_tangent"] for name in MAIN_OPERANDS}
+            out, tangent = jax.jvp(lambda moving: forward(inputs | moving), (primals,), (tangents,))
+            return out + lax.stop_gradient(tangent)
+
+        return super().program(with_tangent if self.tangent else forward)
 
     def forward(self, inputs: Inputs, implementation: str | None = None) -> jax.Array:
         main: tuple[Any, Any, Any]
@@ -246,6 +263,7 @@ class Attention(Workload):
             is_causal=self.causal,
             key_value_seq_lengths=None if self.offset_only else lengths,
             segment_ids=inputs.get("segment_ids"),
+            forward_mode=self.tangent,
             **options,
         )
 

@@ -20,7 +20,9 @@ from pallas_kernels.ops.attention.ampere import operands, quantized
 from pallas_kernels.ops.attention.ampere.backward import BackwardConfig
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig
 from pallas_kernels.ops.attention.ampere.sweep import Sweep
+from pallas_kernels.ops.attention.ampere.tangent import TangentConfig
 from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
 type Shape = tuple[int, int, int, int]
 """Tile, streamed block, warpgroups and stages."""
@@ -67,6 +69,22 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
             config = BackwardConfig(*by_keys, *by_queries, splits, sweeps)
             if (time := sum(map(seconds, config.sweeps))) < math.inf:
                 timed.append((time, config))
+    return fastest_first(timed)
+
+
+@functools.lru_cache(maxsize=256)
+def tangent_configs(problem: AttentionTangent, chip: Chip) -> tuple[TangentConfig, ...]:
+    # Beside its two sums, a row keeps their strips of ones and five numbers, each in every thread of a quad.
+    timed, summed = [], 2 * (operands.width(problem, "value") + mma.STRIP) + 5 * 4
+    for tile, block, warpgroups, stages in _shapes(problem.queries, problem.keys):
+        config = TangentConfig(tile, block, warpgroups, stages)
+        shape, scratch = (tile, block, warpgroups, stages + 1), config.scratch(problem)
+        # The weights, the scores' tangents and their product are live together.
+        if loop := _loop(
+            problem, chip, shape, scratch, summed=summed, multiplied=problem.multiplied, matrices=3
+        ):
+            tiles, steps, longest = work.steps(problem, config.blocking)
+            timed.append((loop.seconds(chip, problem.batch * problem.heads * tiles, steps, longest), config))
     return fastest_first(timed)
 
 

@@ -12,9 +12,11 @@ from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.ampere import configs, quantized
 from pallas_kernels.ops.attention.ampere.backward import BackwardConfig, backward
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig, forward
-from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.ampere.tangent import TangentConfig, tangent
+from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, AttentionProblem
+from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
-type Config = ForwardConfig | BackwardConfig
+type Config = ForwardConfig | BackwardConfig | TangentConfig
 
 _WIDEST_HEAD, _WIDEST_LATENT = 256, 768
 _MOST_INDEXED = 1 << 30
@@ -41,7 +43,8 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
         if reason := lookups.unsupported_reason(problem, gathers=True) or cache.other_dtype_reason(problem):
             return reason
         if not self.configs(problem, chip):
-            return f"no block of head dim {widest} fits in {chip.scratch_bytes >> 10} KiB of shared memory"
+            room = f"{chip.scratch_bytes >> 10} KiB of shared memory and the registers"
+            return f"no block of head dim {widest} fits in {room}"
         return None
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[Config]:
@@ -62,12 +65,27 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
                 lambda own, arrays: backward(own, config, chip, arrays), problem, inputs
             )
         problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
+        if isinstance(config, TangentConfig):
+            return tangent(problem, config, chip, inputs)
         return forward(problem, config, chip, inputs)
+
+
+class AmpereTangent(AmpereAttention):
+    name = "ampere/AmpereTangent"
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        assert isinstance(problem, AttentionTangent)
+        if others := [name for name in problem.moving if name not in MAIN_OPERANDS]:
+            return f"it takes tangents of query, key and value, but none of {', '.join(others)}"
+        return super().refusal(problem, chip)
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[Config]:
+        return configs.tangent_configs(problem, chip)
 
 
 def _largest_index(problem: AttentionProblem) -> int:
     """A matrix is indexed by row, and the rest by element. Only small problems are split among blocks."""
-    by_row = ("query", "key", "value", "out", "out_error", "d_out")
+    by_row = ("query", "key", "value", "out", "out_error", "d_out", *problem.linear_inputs)
     counts = [
         math.prod(x.shape[:-1]) if name in by_row or (name in ("bias", "mask") and x.shape[2] > 1) else x.size
         for name, x in problem.operands
@@ -76,4 +94,4 @@ def _largest_index(problem: AttentionProblem) -> int:
     return max(*counts, problem.batch * problem.heads * per_head)
 
 
-KERNEL = AmpereAttention()
+KERNEL, TANGENT = AmpereAttention(), AmpereTangent()

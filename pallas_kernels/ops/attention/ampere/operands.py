@@ -47,7 +47,7 @@ def column_unit(problem: AttentionProblem, name: str) -> int:
 
 def width(problem: AttentionProblem, name: str) -> int:
     """In shared memory and in registers, where zeros follow the head dim."""
-    partner = "key" if name in ("query", "key") else "value"
+    partner = "key" if name.removeprefix("d_") in ("query", "key") else "value"
     return pl.align_to(problem.dim if partner == "key" else problem.value_dim, column_unit(problem, partner))
 
 
@@ -63,7 +63,7 @@ def as_matrix(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 def prepare(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> dict[str, jax.Array]:
     """What every kernel takes of the `inputs`."""
-    names = OF_QUERIES + cache.stored_names(problem)
+    names = OF_QUERIES + cache.stored_names(problem) + problem.linear_inputs
     main = {name: x.reshape(-1, x.shape[-1]) for name, x in inputs.items() if name in names}
     aligned = {name: align_rows(x) for name, x in main.items()}
     storage = {name: x.ravel() for name, x in inputs.items() if name in cache.STORAGE}
@@ -72,7 +72,8 @@ def prepare(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> di
 
 def fetch(block: Block, name: str, tile: Tile) -> None:
     """Rows that no score needs become zeros, since a weight of zero would not stop a NaN."""
-    block.threads.fetch(tile, block.refs[name], _keys(block) if name in OF_KEYS else _queries(block))
+    source = _keys(block) if name.removeprefix("d_") in OF_KEYS else _queries(block)
+    block.threads.fetch(tile, block.refs[name], source)
 
 
 def _queries(block: Block) -> Source:

@@ -13,7 +13,6 @@ import jax
 
 from pallas_kernels.core.problem import Specs, bucket
 from pallas_kernels.ops.attention import cache
-from pallas_kernels.ops.attention.problem import AttentionProblem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +53,3 @@ class MixedAttention(cache.CachedAttention):
                 shape = (sequences, *spec.shape[1:])
             operands[name] = jax.ShapeDtypeStruct(shape, spec.dtype)
         return self._resized(cache.plain(self).with_operands(operands))
-
-    def as_type[P: AttentionProblem](self, kind: type[P]) -> P:
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})

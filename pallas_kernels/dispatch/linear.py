@@ -1,0 +1,69 @@
+"""Derivatives of the kernels' primitive. It has some only for a problem that is linear in some inputs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_kernels.dispatch import sharding
+from pallas_kernels.dispatch.call import KernelCall
+from pallas_kernels.dispatch.registry import OPERATIONS
+
+type Bind = Callable[..., Sequence[jax.Array]]
+
+# A second derivative that fails only if it is used: `jax.grad` also traces those that `stop_gradient` drops.
+_missing_p = Primitive("missing_derivative")
+_missing_p.multiple_results = True
+
+
+def jvp(bind: Bind, primals: Any, tangents: Any, *, call: KernelCall) -> tuple[Any, Any]:
+    if not call.problem.linear_inputs:
+        _refuse(operation=call.problem.operation)
+    outputs = bind(call, *primals)
+    moving = [x for x in tangents if not isinstance(x, ad.Zero)]
+    types = tuple(map(jax.typeof, outputs))
+    return outputs, _missing_p.bind(*moving, types=types, operation=call.problem.operation)
+
+
+def transpose(bind: Bind, cotangents: Any, *operands: Any, call: KernelCall) -> list[jax.Array | None]:
+    inputs = call.name_inputs(operands)
+    known = {name: x for name, x in inputs.items() if name not in call.problem.linear_inputs}
+    known |= dict(zip(call.problem.outputs, map(ad.instantiate_zeros, cotangents), strict=True))
+    problem = call.problem.transposed().with_operands(known)
+    backward = dataclasses.replace(call, problem=problem)
+    found = bind(backward, *sharding.vary_together([known[name] for name in backward.input_names]))
+    gradients = dict(zip(problem.outputs, found, strict=True))
+
+    def summed(gradient: jax.Array, like: Any) -> jax.Array:
+        """Over the mapped axes along which the input is shared."""
+        shared = [axis for axis in range(call.mapped_axes) if like.shape[axis] != gradient.shape[axis]]
+        spec = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding)
+        return sharding.like(gradient.sum(shared, keepdims=True), spec)
+
+    return [
+        summed(gradients[name], x.aval) if ad.is_undefined_primal(x) else None for name, x in inputs.items()
+    ]
+
+
+def _refuse(*_: Any, operation: str, **__: Any) -> NoReturn:
+    raise TypeError(
+        f"The {operation} kernels have a first derivative only. For higher ones, "
+        f"{OPERATIONS[operation].other_derivatives}."
+    )
+
+
+def _transpose_missing(cotangents: Any, *tangents: Any, **params: Any) -> list[None]:
+    if not all(isinstance(x, ad.Zero) for x in cotangents):
+        _refuse(**params)
+    return [None] * len(tangents)
+
+
+_missing_p.def_abstract_eval(lambda *_, types, operation: types)
+_missing_p.def_impl(_refuse)
+mlir.register_lowering(_missing_p, _refuse)
+ad.primitive_jvps[_missing_p] = _refuse
+ad.primitive_transposes[_missing_p] = _transpose_missing
+batching.primitive_batchers[_missing_p] = _refuse

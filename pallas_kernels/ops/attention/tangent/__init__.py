@@ -1,0 +1,1 @@
+"""Forward mode: the tangent of attention, as an operation of its own."""
