@@ -1,7 +1,7 @@
 """The primitive's static parameter: a problem, the axes that `vmap` added, and the user's options."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -22,6 +22,8 @@ class KernelCall:
     mode: Mode | None = None
     """The tuning mode is read while tracing: a `with` inside `jit` has ended by the time of lowering."""
     recorder: Recorder | None = None
+    site: Hashable = None
+    """For the recorder: the program's own equation, of which this call is one device's share."""
     compiles_ahead: bool = True
     """Not once XLA's compiler lowers it, which would compile the same kernels at the same time."""
     mapped_axes: int = 0

@@ -19,7 +19,7 @@ from pallas_kernels.core.kernel import Kernel
 from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.notices import warn_once
 from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
-from pallas_kernels.dispatch import sharding, standalone
+from pallas_kernels.dispatch import counting, sharding, standalone
 from pallas_kernels.dispatch.call import KernelCall
 from pallas_kernels.dispatch.choice import choose
 from pallas_kernels.dispatch.folding import run_mapped, run_under_vmap
@@ -42,6 +42,8 @@ def run_kernel[P: Problem, C](
 def lower(bind: Callable[..., Any], ctx: mlir.LoweringRuleContext, *values: Any, call: KernelCall) -> Any:
     """`bind(call, *operands)` binds the primitive again, so that this rule runs for the per-device call."""
     mesh, chip = mesh_of(ctx.avals_in), _chip(ctx)
+    if call.recorder is not None and call.site is None:
+        call = dataclasses.replace(call, site=counting.site(call, ctx.avals_in))
     if mesh.empty:
         return _lower_without_explicit_axes(bind, ctx, values, call, chip)
     # JAX cannot fill in symbolic sizes inside a `shard_map`.
@@ -81,7 +83,15 @@ def _lower_without_explicit_axes(
             warn_once(f"{call.problem.operation} falls back to the slower {XLA.name!r}: {unsupported_reason}")
         call = dataclasses.replace(call, backend=XLA)
     with plain_settings(call.problem):
-        return _emit(ctx, functools.partial(_on_one_device, call, chip), values)
+        run = _on_one_device if call.recorder is None else _recorded
+        return _emit(ctx, functools.partial(run, call, chip), values)
+
+
+def _recorded(call: KernelCall, chip: Chip, *operands: jax.Array) -> Any:
+    assert call.recorder is not None
+    run = functools.partial(_on_one_device, call, chip)
+    call.recorder.by_site[call.site], outputs = counting.marks(run, *operands)
+    return outputs
 
 
 def _on_one_device(call: KernelCall, chip: Chip, *operands: jax.Array) -> list[jax.Array]:
@@ -95,7 +105,8 @@ def _on_one_device(call: KernelCall, chip: Chip, *operands: jax.Array) -> list[j
         choice = choose(problem, chip, knobs=dict(call.config).get(problem.pass_name, ()), **options)
         if call.recorder is not None:
             call.recorder.choices.append(choice)
-            return {name: jnp.zeros(x.shape, x.dtype) for name, x in problem.outputs.items()}
+            zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in problem.outputs.items()}
+            return counting.mark(zeros, len(call.recorder.choices) - 1)
         with jax.named_scope(f"{choice.kernel.implementation}_{problem.operation}_{problem.pass_name}"):
             return run_kernel(
                 choice.kernel, problem, choice.config, choice.chip, inputs, compile_ahead=call.compiles_ahead

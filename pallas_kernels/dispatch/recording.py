@@ -1,19 +1,23 @@
 """Finds out what every kernel call of a program would run on each device, without running anything."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
 from pallas_kernels.core.chip import describe
+from pallas_kernels.dispatch import counting
 from pallas_kernels.dispatch.choice import Choice
 
 
 @dataclasses.dataclass(eq=False)
 class Recorder:
     choices: list[Choice] = dataclasses.field(default_factory=list)
+    by_site: dict[Hashable, collections.Counter[int]] = dataclasses.field(default_factory=dict)
+    """How often each of the primitive's equations runs each of `choices`."""
     needs_compiling: bool = False
     """Under automatic mesh axes, only the compiler knows the per-device shapes."""
 
@@ -50,12 +54,22 @@ def record(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Choice]:
 
     Under an abstract mesh with an `AbstractDevice`, the calls are those for that device.
     """
-    program, traced = as_program(fn, args, kwargs)
+    return list(count(fn, *args, **kwargs))
+
+
+def count(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[Choice, int]:
+    """As `record`, with the times that one run is sure to make each call."""
+    program, arrays = as_program(fn, args, kwargs)
     recorder = Recorder()
     device = jax.sharding.get_abstract_mesh().abstract_device
     platforms = None if device is None else (describe(device).platform,)
     with current_recorder(recorder):
-        lowered = jax.jit(program).trace(traced).lower(lowering_platforms=platforms)
+        traced = jax.jit(program).trace(arrays)
+        lowered = traced.lower(lowering_platforms=platforms)
         if recorder.needs_compiling:
             lowered.compile()
-    return list(dict.fromkeys(recorder.choices))
+    counts = dict.fromkeys(recorder.choices, 0)
+    for site, runs in counting.by_site(traced.jaxpr.jaxpr).items():
+        for number, repeats in recorder.by_site.get(site, {}).items():
+            counts[recorder.choices[number]] += runs * repeats
+    return counts

@@ -49,6 +49,8 @@ class TuningRequest:
     """As the caller named it."""
     listed: dict[Kernel, Sequence[Any]] = dataclasses.field(default_factory=dict, compare=False)
     """Caches each kernel's configs, which its cost model can take milliseconds to list."""
+    calls: int = dataclasses.field(default=0, compare=False)
+    """How often one run of the program is known to make the call."""
 
     def configs(self, kernel: Kernel) -> Sequence[Any]:
         if kernel not in self.listed:

@@ -1,6 +1,7 @@
 """`pk.tune`: finds the problems in a program, and tunes each once."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import numbers
@@ -10,7 +11,7 @@ from typing import Any
 
 from pallas_kernels.core.knobs import agrees
 from pallas_kernels.dispatch.choice import eligible
-from pallas_kernels.dispatch.recording import record
+from pallas_kernels.dispatch.recording import count
 from pallas_kernels.store import folders, hosts, mode
 from pallas_kernels.store.lookup import TuningRequest, exact_result
 from pallas_kernels.tuner import autotuning
@@ -62,20 +63,20 @@ def tune(
         outcomes = hosts.agree(topic, tune_all, fallback=outcomes, timeout=LONGEST_WAIT_SECONDS)
     finally:
         mode.next_generation()
-    return TuningReport(outcomes, time.monotonic() - started)
+    return TuningReport(outcomes, time.monotonic() - started, tuple(request.calls for request in found))
 
 
 def requests(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[TuningRequest]:
     """The calls in a program whose config is the tuner's to choose."""
     with mode.tuning_mode("off"), autotuning.collecting() as users_own:
-        choices = record(fn, *args, **kwargs)
+        choices = count(fn, *args, **kwargs)
     found = []
-    for choice in choices:
+    for choice, calls in choices.items():
         problem, chip = choice.problem, choice.chip
         open_configs = sum(agrees(config, choice.knobs) for config in choice.kernel.configs(problem, chip))
         if not (chip.interpreted or problem.has_fixed_bits or (choice.knobs and open_configs == 1)):
             kernels = eligible(problem, chip, choice.implementation)
-            found.append(TuningRequest(problem, chip, kernels, choice.implementation))
+            found.append(TuningRequest(problem, chip, kernels, choice.implementation, calls=calls))
     found += [call.request for call in users_own if call.source != "config"]
     return [request for request in found if request.has_alternatives]
 
@@ -84,8 +85,13 @@ def costliest_first(found: Iterable[TuningRequest]) -> list[TuningRequest]:
     """Each distinct request once. One is left out if another's search covers all its kernels."""
     by_key: dict[str, list[TuningRequest]] = collections.defaultdict(list)
     for request in sorted(found, key=lambda request: -len(request.kernels)):
-        if not any(set(request.contenders) <= set(other.contenders) for other in by_key[request.key]):
-            by_key[request.key].append(request)
+        same = by_key[request.key]
+        for place, other in enumerate(same):
+            if set(request.contenders) <= set(other.contenders):
+                same[place] = dataclasses.replace(other, calls=other.calls + request.calls)
+                break
+        else:
+            same.append(request)
     distinct = itertools.chain(*by_key.values())
     return sorted(distinct, key=lambda x: -x.chip.least_seconds(x.problem.flops, x.problem.bytes_moved))
 

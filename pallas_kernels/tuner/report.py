@@ -56,6 +56,8 @@ class TuningReport:
 
     outcomes: tuple[Outcome, ...]
     seconds: float
+    calls: tuple[int, ...] = ()
+    """For each outcome, how often one step makes the call. A sweep has no step."""
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -87,7 +89,25 @@ class TuningReport:
         ]
         notes = dict.fromkeys(registry.OPERATIONS[each.operation].xla_note for each in beside_xla)
         legend = " ".join(filter(None, ["Ratio is the untuned library's time over the winner's.", *notes]))
-        return f"{parts} on {kinds} in {self.seconds:.1f} s. {legend}"
+        return f"{parts} on {kinds} in {self.seconds:.1f} s. {self._total()}{legend}"
+
+    def _total(self) -> str:
+        ours = theirs = 0.0
+        counted = []
+        for outcome, calls in zip(self.outcomes, self.calls, strict=False):
+            if calls and outcome.winner and outcome.library:
+                ours += calls * (outcome.winner.microseconds or 0) / 1e3
+                theirs += calls * (outcome.library.microseconds or 0) / 1e3
+                counted.append(calls)
+        if not counted:
+            return ""
+        calls_take = f"{sum(counted):,} calls take" if sum(counted) > 1 else "call takes"
+        total = (
+            f"A step {'saves' if ours <= theirs else 'loses'} {three_digits(abs(theirs - ours))} ms: "
+            f"its {calls_take} {three_digits(ours)} ms, against the library's {three_digits(theirs)} ms. "
+        )
+        left_out = len(self.outcomes) - len(counted)
+        return total + f"That leaves out {left_out} of the {len(self.outcomes)} problems. " * bool(left_out)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained page: heat maps, a roofline, and why each candidate lost."""

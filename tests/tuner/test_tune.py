@@ -34,6 +34,24 @@ def test_the_winner_is_stored_and_reaches_a_function_that_was_compiled_before(fa
         assert cost_of_running(jitted, 32) == 10
 
 
+def test_the_report_totals_what_a_step_saves(fake, tmp_path):
+    def step(wide, narrow, rare):
+        def layer(x, _):
+            return double(jax.jit(double)(x)[0])[0], None
+
+        double(narrow)  # Nothing uses its result, so it never runs.
+        rare = jax.lax.cond(rare.sum() > 0, lambda x: double(x)[0], lambda x: x, rare)
+        return jax.lax.scan(layer, wide, length=50)[0], double(narrow), rare
+
+    report = pk.tune(step, spec(32), spec(8), spec(4))
+    assert report.calls == (100, 1, 0)
+    # The library takes 20 µs for each. The winners take 5 and 8.
+    total = "A step saves 1.51 ms: its 101 calls take 0.508 ms, against the library's 2.02 ms."
+    assert f"{total} That leaves out 1 of the 3 problems." in report.summary
+    report.save_html(tmp_path / "report.html")
+    assert total in html.unescape((tmp_path / "report.html").read_text())
+
+
 def test_a_stored_problem_is_searched_again_only_if_forced_or_more_widely(fake):
     options = [{"search": "quick"}, {"search": "quick"}, {}, {"search": "quick"}, {}, {"force": True}]
     statuses = [pk.tune(double, spec(32), **each).outcomes[0].status for each in options]
