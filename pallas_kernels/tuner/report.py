@@ -101,7 +101,7 @@ class TuningReport:
                 counted.append(calls)
         if not counted:
             return ""
-        calls_take = f"{sum(counted):,} calls take" if sum(counted) > 1 else "call takes"
+        calls_take = f"{sum(counted):,} tuned calls take" if sum(counted) > 1 else "tuned call takes"
         total = (
             f"A step {'saves' if ours <= theirs else 'loses'} {three_digits(abs(theirs - ours))} ms: "
             f"its {calls_take} {three_digits(ours)} ms, against the library's {three_digits(theirs)} ms. "

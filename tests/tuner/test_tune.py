@@ -46,7 +46,7 @@ def test_the_report_totals_what_a_step_saves(fake, tmp_path):
     report = pk.tune(step, spec(32), spec(8), spec(4))
     assert report.calls == (100, 1, 0)
     # The library takes 20 µs for each. The winners take 5 and 8.
-    total = "A step saves 1.51 ms: its 101 calls take 0.508 ms, against the library's 2.02 ms."
+    total = "A step saves 1.51 ms: its 101 tuned calls take 0.508 ms, against the library's 2.02 ms."
     assert f"{total} That leaves out 1 of the 3 problems." in report.summary
     report.save_html(tmp_path / "report.html")
     assert total in html.unescape((tmp_path / "report.html").read_text())

@@ -57,6 +57,7 @@ ATTENTION_TANGENT = Operation(
     name="attention_tangent",
     kernels={AMPERE: [f"{__package__}.ampere.kernel:TANGENT"], XLA: [f"{__package__}.xla.tangent:KERNEL"]},
     other_derivatives="pass implementation='xla', or freeze the tangent with jax.lax.stop_gradient",
+    xla_note=ATTENTION.xla_note,
     sample=samples.sample_tangent,
     error=spot_check.tangent_error,
 )
