@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.dispatch import sharding
@@ -23,9 +23,14 @@ def jvp(bind: Bind, primals: Any, tangents: Any, *, call: KernelCall) -> tuple[A
     if not call.problem.linear_inputs:
         _refuse(operation=call.problem.operation)
     outputs = bind(call, *primals)
-    moving = [x for x in tangents if not isinstance(x, ad.Zero)]
+    moving = {name: x for name, x in call.name_inputs(tangents).items() if not isinstance(x, ad.Zero)}
+    if moving.keys() <= set(linear := call.problem.linear_inputs):
+        pairs = zip(call.input_names, primals, tangents, strict=True)
+        return outputs, bind(
+            call, *(ad.instantiate_zeros(dx) if name in linear else x for name, x, dx in pairs)
+        )
     types = tuple(map(jax.typeof, outputs))
-    return outputs, _missing_p.bind(*moving, types=types, operation=call.problem.operation)
+    return outputs, _missing_p.bind(*moving.values(), types=types, operation=call.problem.operation)
 
 
 def transpose(bind: Bind, cotangents: Any, *operands: Any, call: KernelCall) -> list[jax.Array | None]:
@@ -61,9 +66,15 @@ def _transpose_missing(cotangents: Any, *tangents: Any, **params: Any) -> list[N
     return [None] * len(tangents)
 
 
+def _map_missing(tangents: Any, axes: Any, *, types: Any, operation: str) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(tangents, axes, strict=True) if axis is not None)
+    mapped = tuple(unmapped_aval(size, 0, each) for each in types)
+    return _missing_p.bind(*tangents, types=mapped, operation=operation), [0] * len(types)
+
+
 _missing_p.def_abstract_eval(lambda *_, types, operation: types)
 _missing_p.def_impl(_refuse)
 mlir.register_lowering(_missing_p, _refuse)
 ad.primitive_jvps[_missing_p] = _refuse
 ad.primitive_transposes[_missing_p] = _transpose_missing
-batching.primitive_batchers[_missing_p] = _refuse
+batching.primitive_batchers[_missing_p] = _map_missing

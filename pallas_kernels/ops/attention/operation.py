@@ -56,7 +56,8 @@ MIXED_ATTENTION = Operation(
 ATTENTION_TANGENT = Operation(
     name="attention_tangent",
     kernels={AMPERE: [f"{__package__}.ampere.kernel:TANGENT"], XLA: [f"{__package__}.xla.tangent:KERNEL"]},
-    other_derivatives="pass implementation='xla', or freeze the tangent with jax.lax.stop_gradient",
+    checkpoint_family="attention",
+    other_derivatives="pass implementation='xla', or freeze the tangent with lax.stop_gradient under jit",
     xla_note=ATTENTION.xla_note,
     sample=samples.sample_tangent,
     error=spot_check.tangent_error,

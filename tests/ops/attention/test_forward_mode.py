@@ -14,7 +14,7 @@ from pallas_kernels.core.chip import named as chip_named
 from pallas_kernels.core.workload import standard_noise
 from pallas_kernels.dispatch import registry
 from pallas_kernels.dispatch.lowering import run_kernel
-from pallas_kernels.dispatch.recording import record
+from pallas_kernels.dispatch.recording import count, record
 from pallas_kernels.ops.attention.ampere.kernel import TANGENT
 from pallas_kernels.ops.attention.problem import MAIN_OPERANDS
 from pallas_kernels.ops.attention.workload import Attention
@@ -148,9 +148,25 @@ def test_what_all_keys_and_values_share_costs_the_kernel_no_accuracy():
 
 
 @pytest.mark.slow
+def test_float16_scores_whose_tangents_pass_its_range():
+    arguments = inputs(1, 16, 80, heads=1, dtype=np.float16)
+    arguments |= {
+        name: arguments[name] * np.float16(gain)
+        for name, gain in {"query": 1 / 8, "key": 16, "value": 0.01}.items()
+    }
+    tangents = {
+        name: x * np.float16(2**13 if name == "query" else 100)
+        for name, x in tangents_of(arguments, ("query", "value")).items()
+    }
+    truth, _ = true_tangents(arguments, tangents, step=1e-10)
+    found = found_tangents(attend, arguments, tangents, implementation="ampere", config=SMALL_TILES)
+    assert distance(found, truth) <= jnp.finfo(jnp.float16).eps
+
+
+@pytest.mark.slow
 @pytest.mark.cuda_plugin
 @pytest.mark.skipif(ON_GPU, reason="the other tests run the PTX there")
-@pytest.mark.parametrize("name", ["causal", "sinks", "float32"])
+@pytest.mark.parametrize("name", ["causal", "window", "sinks", "float32"])
 def test_the_ptx(name):
     with emulator.emulating("A100"):
         check(OPTIONS[name], "ampere", config=SMALL_TILES)
@@ -166,12 +182,13 @@ def layer(attention, weight, x):
     return x + attention(x * weight[None, None, None], x, jnp.sin(x), is_causal=True)
 
 
-def mean_flow(model, frozen=jax.lax.stop_gradient):
-    def loss(weight, x):
-        out, tangent = jax.jvp(functools.partial(model, weight), (x,), (jnp.cos(x),))
-        return ((out - frozen(tangent)) ** 2).mean()
+def mean_flow_loss(model, frozen, weight, x):
+    out, tangent = jax.jvp(functools.partial(model, weight), (x,), (jnp.cos(x),))
+    return ((out - frozen(tangent)) ** 2).mean()
 
-    return jax.grad(loss)
+
+def mean_flow(model, frozen=jax.lax.stop_gradient):
+    return jax.grad(functools.partial(mean_flow_loss, model, frozen))
 
 
 def scanned(model):
@@ -193,6 +210,12 @@ TRANSFORMS = {
     "grad of scan": lambda model: jax.grad(lambda w, x: scanned(model)(w, x).var()),
     "grad of a shared operand": lambda model: jax.grad(
         lambda w, x: jax.vmap(model, (0, None))(jnp.stack([w, -w]), x).var(), 1
+    ),
+    "jacfwd of its loss": lambda model: jax.jacfwd(
+        functools.partial(mean_flow_loss, model, jax.lax.stop_gradient)
+    ),
+    "grad by the tangent": lambda model: jax.grad(
+        lambda dw, x: jax.jvp(model, (WEIGHT, x), (dw, x))[1].var()
     ),
     "jacfwd": lambda model: jax.jacfwd(lambda w, x: model(w, x)[:, -1]),
     "linearize": lambda model: lambda w, x: jax.linearize(model, w, x)[1](-w, jnp.cos(x)),
@@ -238,11 +261,18 @@ def test_on_a_mesh(axis_type):
 
 def test_training_runs_each_pass_once():
     def passes(function):
-        return collections.Counter(str(choice.problem.pass_name) for choice in record(function, WEIGHT, X))
+        found = count(function, WEIGHT, X).items()
+        return collections.Counter(str(each.problem.pass_name) for each, calls in found for _ in range(calls))
 
     model = functools.partial(layer, attend)
     assert passes(mean_flow(model)) == {"forward": 1, "tangent": 1, "backward": 1}
     assert passes(jax.grad(lambda *args: model(*args).sum())) == {"forward": 1, "backward": 1}
+
+    kept = functools.partial(jax.checkpoint, policy=pk.checkpoint_policy())
+    loss = functools.partial(mean_flow_loss, model, jax.lax.stop_gradient)
+    for step in (mean_flow(kept(model)), jax.value_and_grad(kept(loss))):
+        assert passes(step) == {"forward": 1, "tangent": 1, "backward": 1}
+    assert passes(jax.value_and_grad(kept(lambda *args: model(*args).var()))) == {"forward": 1, "backward": 1}
 
 
 @pytest.mark.parametrize(
@@ -309,7 +339,9 @@ def test_the_benchmark_differentiates_around_a_frozen_tangent():
 @pytest.mark.cuda_plugin
 @pytest.mark.parametrize("chip", ["H200", "A100", "L4", "B200"])
 def test_defaults_fit_and_hardly_spill(chip):
-    shapes = [array(8, 2048, 16, dim) for dim in (64, 72, 128)] + [array(8, 1024, 16, 64, dtype=jnp.float32)]
+    shapes = [array(8, 2048, 16, dim) for dim in (64, 72, 128)] + [
+        array(8, 1024, 16, 64, dtype=x) for x in (jnp.float32, jnp.float16)
+    ]
     card, problems = chip_named(chip), list(map(tangent_problem, shapes))
 
     def run(operands):

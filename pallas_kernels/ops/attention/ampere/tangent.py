@@ -30,6 +30,7 @@ from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows
 from pallas_kernels.ops.attention.visibility import Blocking
 
 _QUERIES, _KEYS, _VALUES = ((name, f"d_{name}") for name in ("query", "key", "value"))
+_FLOAT16_ROOM = 2.0**-15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +94,8 @@ class _Sums(NamedTuple):
     """With the weights p."""
     centred: _Product
     """With the weights p (t - mean). Its `weighted` also has p dv."""
+    unit: jax.Array | None
+    """In float16, what `centred` is divided by, so that its weights cannot overflow. It is usually 1."""
 
 
 def _body(
@@ -135,7 +138,9 @@ def _body(
     rows = tile.shape[0]
     zeros = layouts.full((rows,), 0.0)
     nothing = _Product(layouts.full((rows, operands.width(problem, "value")), 0.0), zeros)
-    sums = fold(route, absorb, _Sums(Rows(layouts.full((rows,), -jnp.inf), zeros), zeros, nothing, nothing))
+    unit = layouts.full((rows,), 1.0) if problem.dtype == jnp.float16 else None
+    empty = _Sums(Rows(layouts.full((rows,), -jnp.inf), zeros), zeros, nothing, nothing, unit)
+    sums = fold(route, absorb, empty)
     threads.wait()  # The queries are still on their way if there was no step.
     d_out, d_log_sum = _results(online, tile, sums)
     operands.store(tile, refs["d_out"], d_out.astype(problem.dtype))
@@ -161,32 +166,38 @@ def _add(
         d_scores = jnp.where(weights == 0, 0.0, d_scores)
     shift = _ratio(online.layout.sum(weights * (d_scores - block.spread(sums.mean))), rows.row_sum)
     mean = sums.mean + shift
+    weights = scores.drop(problem, block, weights)
+    d_weights, narrow = weights * (d_scores - block.spread(mean)), weights.astype(problem.dtype)
     plain = online.scaled(sums.plain, rescale)
-    moved = online.scaled(sums.centred, rescale), online.scaled(plain, sums.mean - mean)
-    centred: _Product = jax.tree.map(jnp.add, *moved)
+    kept, moved, unit = rescale, sums.mean - mean, sums.unit
+    if unit is not None:
+        earlier = unit * rescale
+        unit = jnp.maximum(jnp.maximum(earlier, abs(d_weights).max(1) * _FLOAT16_ROOM), 1.0)
+        kept, moved = earlier / unit, moved / unit
+        weights, d_weights = online.scaled((weights, d_weights), 1 / unit)
+    centred: _Product = jax.tree.map(jnp.add, online.scaled(sums.centred, kept), online.scaled(plain, moved))
 
-    weights, values = scores.drop(problem, block, weights), stream.tile("value", step)
-    narrow = weights.astype(problem.dtype)
-    centred = centred.plus(
-        algorithm, (weights * (d_scores - block.spread(mean))).astype(problem.dtype), values
-    )
+    values = stream.tile("value", step)
+    centred = centred.plus(algorithm, d_weights.astype(problem.dtype), values)
     if problem.has("d_value"):
-        weighted = mma.product(algorithm, narrow, stream.tile("d_value", step), centred.weighted)
+        left = narrow if unit is None else weights.astype(problem.dtype)
+        weighted = mma.product(algorithm, left, stream.tile("d_value", step), centred.weighted)
         centred = centred._replace(weighted=weighted)
-    return _Sums(rows, mean, plain.plus(algorithm, narrow, values), centred)
+    return _Sums(rows, mean, plain.plus(algorithm, narrow, values), centred, unit)
 
 
 def _results(online: OnlineSoftmax, tile: Block, sums: _Sums) -> tuple[jax.Array, jax.Array]:
     problem, (row_max, row_sum, _) = online.problem, sums.rows
     assert row_sum is not None
     factor, _ = online.normalise(tile, row_max, row_sum)
+    centred = sums.centred if sums.unit is None else online.scaled(sums.centred, sums.unit)
     d_log_sum = sums.mean
     if problem.has("sinks"):  # A sink's tangent is zero, so it draws the mean towards that.
         d_log_sum = sums.mean * (factor * row_sum * (1 - problem.dropout_rate))
     shift = sums.mean - d_log_sum
     if not problem.dropout_rate:  # The rounded weights must sum to zero, or what the values share would leak.
-        shift -= _ratio(sums.centred.row_sum, sums.plain.row_sum)
-    d_out = online.scaled(sums.centred.weighted + online.scaled(sums.plain.weighted, shift), factor)
+        shift -= _ratio(centred.row_sum, sums.plain.row_sum)
+    d_out = online.scaled(centred.weighted + online.scaled(sums.plain.weighted, shift), factor)
     # A row without keys may have met NaN in values that only other rows see.
     return jnp.where(layouts.spread(row_max, d_out.shape, 0) == -jnp.inf, 0.0, d_out), d_log_sum
 

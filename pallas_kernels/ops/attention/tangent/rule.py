@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels.core.problem import Arrays
+from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
@@ -28,7 +29,7 @@ def _attend_jvp(
     moving = {name: x for name, x in moving.items() if x.dtype != jax.dtypes.float0}
     later_gradients = {*problem.later_gradients, *problem.backward_pass(moving).auxiliary_gradients}
     forward = dataclasses.replace(problem.forward_pass(), later_gradients=tuple(sorted(later_gradients)))
-    known = attend(forward, run, inputs)
+    known = keepable(attend(forward, run, inputs), "attention")  # A policy cannot see into a `custom_jvp`.
     operands = {**inputs, **known, **{f"d_{name}": x for name, x in moving.items()}}
     plain = dataclasses.replace(problem, for_gradients=False, later_gradients=())
     found = run(AttentionTangent.of(plain, operands), operands)
