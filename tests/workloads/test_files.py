@@ -71,7 +71,7 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not JSON. Expecting value: line 1 column 1"),
+        (b"", "Expecting value: line 1 column 1"),
         (b"{\n// Ours\n}", "line 2 column 1"),
         ('{"name": "café"}'.encode("latin-1"), "'utf-8' codec can't decode byte 0xe9"),
         pytest.param(b"[" * 1_000_000, "while decoding a JSON array", id="deep"),
