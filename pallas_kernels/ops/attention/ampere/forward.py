@@ -7,13 +7,12 @@ A latent cache's values are columns of its keys' tile. They are too many for the
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backends.mosaic.ampere import mma, thread_block, unpack
+from pallas_kernels.backends.mosaic.ampere import mma, unpack
 from pallas_kernels.backends.mosaic.ampere.thread_block import ThreadBlock
 from pallas_kernels.backends.mosaic.ampere.tiles import WARP_ROWS, Tile
 from pallas_kernels.backends.mosaic.common import layouts
@@ -21,19 +20,18 @@ from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_WARPS, Ref,
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, scores, softmax, split_kv
-from pallas_kernels.ops.attention.ampere import operands, quantized
+from pallas_kernels.ops.attention.ampere import operands, quantized, query_tiles
 from pallas_kernels.ops.attention.ampere.block import Block
 from pallas_kernels.ops.attention.ampere.stream import Stream, fold
 from pallas_kernels.ops.attention.mosaic_softmax import FusedSoftmax, QueriesAsRows
-from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
-from pallas_kernels.ops.attention.route import Grid, Route, plan_tables
+from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.route import Grid, Route
 from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows
 from pallas_kernels.ops.attention.visibility import Blocking
 
 _FRESH_SUMS = 4096
 """The elements of a product that starts from zero: 32 registers a thread."""
 _KEYS, _VALUES = ("key", "key_scale"), ("value", "value_scale")
-_MATRICES = (*OUTPUT, "weighted")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,21 +63,7 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
     heads = problem.kv_heads * -(-problem.group // config.heads_per_tile)
     grid = Grid.of(problem, config.blocking, chip, heads, config.key_splits)
     specs = problem.outputs if config.parts == 1 else split_kv.unfinished(problem, config.parts)
-    found = thread_block.launch(
-        functools.partial(_body, problem, config, operands.algorithm(problem, chip), grid),
-        operands.prepare(problem, inputs, config.blocking) | plan_tables(problem, inputs, config.blocking),
-        {
-            name: operands.as_matrix(spec) if name in _MATRICES else spec.update(shape=(spec.size,))
-            for name, spec in specs.items()
-        },
-        config.scratch(problem),
-        name="attention_forward",
-        chip=chip,
-        blocks=grid.size,
-        warpgroups=config.warpgroups,
-        approximates=operands.approximates(problem),
-    )
-    found = {name: x.reshape(specs[name].shape) for name, x in found.items()}
+    found = query_tiles.launch(_body, problem, config, chip, grid, inputs, specs)
     return found if config.parts == 1 else split_kv.merge(problem, inputs, found)
 
 
@@ -217,4 +201,6 @@ def _body(
     threads.wait()  # The queries are still on their way if there was no step.
     split = split * WARPGROUP_WARPS + tile.warps() if tile.splits_warps else split
     for name, result in accumulation.results(tile, sums).items():
-        (operands.store if name in _MATRICES else operands.store_per_row)(tile, refs[name], result, split)
+        (operands.store if name in query_tiles.MATRICES else operands.store_per_row)(
+            tile, refs[name], result, split
+        )

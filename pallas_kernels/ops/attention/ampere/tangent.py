@@ -6,13 +6,12 @@ each step centres t on the mean so far, and moves the earlier sums to that centr
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backends.mosaic.ampere import mma, thread_block
+from pallas_kernels.backends.mosaic.ampere import mma
 from pallas_kernels.backends.mosaic.ampere.thread_block import ThreadBlock
 from pallas_kernels.backends.mosaic.ampere.tiles import Tile
 from pallas_kernels.backends.mosaic.common import layouts
@@ -20,12 +19,12 @@ from pallas_kernels.backends.mosaic.common.indexing import Ref
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import scores
-from pallas_kernels.ops.attention.ampere import operands
+from pallas_kernels.ops.attention.ampere import operands, query_tiles
 from pallas_kernels.ops.attention.ampere.block import Block
 from pallas_kernels.ops.attention.ampere.stream import Stream, fold
 from pallas_kernels.ops.attention.mosaic_softmax import QueriesAsRows
 from pallas_kernels.ops.attention.problem import AttentionProblem
-from pallas_kernels.ops.attention.route import Grid, Route, plan_tables
+from pallas_kernels.ops.attention.route import Grid, Route
 from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows
 from pallas_kernels.ops.attention.visibility import Blocking
 
@@ -50,22 +49,8 @@ class TangentConfig:
 
 
 def tangent(problem: AttentionProblem, config: TangentConfig, chip: Chip, inputs: Arrays) -> Arrays:
-    grid, specs = Grid.of(problem, config.blocking, chip, problem.heads, 1), problem.outputs
-    found = thread_block.launch(
-        functools.partial(_body, problem, config, operands.algorithm(problem, chip), grid),
-        operands.prepare(problem, inputs, config.blocking) | plan_tables(problem, inputs, config.blocking),
-        {
-            name: operands.as_matrix(spec) if name == "d_out" else spec.update(shape=(spec.size,))
-            for name, spec in specs.items()
-        },
-        config.scratch(problem),
-        name="attention_tangent",
-        chip=chip,
-        blocks=grid.size,
-        warpgroups=config.warpgroups,
-        approximates=operands.approximates(problem),
-    )
-    return {name: x.reshape(specs[name].shape) for name, x in found.items()}
+    grid = Grid.of(problem, config.blocking, chip, problem.heads, 1)
+    return query_tiles.launch(_body, problem, config, chip, grid, inputs, problem.outputs)
 
 
 class _WholeSums(QueriesAsRows):
