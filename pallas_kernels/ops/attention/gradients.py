@@ -46,7 +46,7 @@ def attend(problem: AttentionProblem, inputs: Arrays, implementation: str | None
     elif is_plain_jax(implementation):
         out, log_sum_exp = results(problem, differentiable.attend(problem, inputs, config))
     elif problem.forward_mode:
-        out, log_sum_exp = results(problem, rule.attend(problem, run, inputs))
+        out, log_sum_exp = results(problem, rule.on_kernels(problem, run, inputs))
     else:
         out, log_sum_exp = _attend(problem, run, reverse_only(inputs, "attention"))
     return out, None if log_sum_exp is None else hide_padding(problem, inputs, log_sum_exp)

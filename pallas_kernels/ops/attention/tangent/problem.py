@@ -7,7 +7,7 @@ It takes a forward pass's inputs and `d_<name>` for each that moves, and gives `
 import dataclasses
 from typing import ClassVar, Self
 
-from pallas_kernels.core.problem import Arrays, Pass, PassName, Specs
+from pallas_kernels.core.problem import Arrays, Pass, Specs
 from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, AttentionPass, AttentionProblem
 
 
@@ -15,12 +15,11 @@ from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, AttentionPass, A
 class AttentionTangent(AttentionProblem):
     operation: ClassVar[str] = "attention_tangent"
 
-    pass_name: PassName = AttentionPass.TANGENT
-
     @classmethod
     def of(cls, problem: AttentionProblem, operands: Arrays) -> Self:
-        return dataclasses.replace(problem.as_type(cls), pass_name=AttentionPass.TANGENT).with_operands(
-            operands
+        own = problem.as_type(cls).with_operands(operands)
+        return dataclasses.replace(
+            own, pass_name=AttentionPass.TANGENT, for_gradients=False, later_gradients=()
         )
 
     @property
