@@ -17,6 +17,7 @@ from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, al
 from pallas_kernels.analysis.matching.expressions import Expression, evaluate, inputs_of
 from pallas_kernels.analysis.matching.visibility import Visibility
 from pallas_kernels.core.kernel import Priority
+from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.ops.attention.api import flash_attention
 
 type EmptyRows = Literal["zero", "mean", "nan"] | None
@@ -89,7 +90,7 @@ class Flash(Recipe):
     def __call__(self, operands: Sequence[jax.Array], options: Options) -> jax.Array:
         query, key, value = (f(x).astype(self.dtype) for f, x in zip(self.main, operands, strict=False))
         inputs = {number: f(x) for (number, f), x in zip(self.auxiliary, operands[3:], strict=True)}
-        wide = np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+        wide = sum_dtype(self.dtype)
         factors = (inputs[number].reshape(()).astype(wide) ** power for number, power in self.traced_factors)
         is_narrowed = options.compute_dtype is not None and options.compute_dtype.itemsize > 1
         attend = functools.partial(
@@ -141,7 +142,7 @@ class _Call:
             return out
         filler: Any = math.nan if empty_rows == "nan" else 0.0
         if empty_rows == "mean":
-            wide = np.float64 if out.dtype == np.float64 else np.float32
+            wide = sum_dtype(out.dtype)
             mean = self.value.mean(-3, wide, keepdims=True).astype(out.dtype)
             group = out.shape[-2] // mean.shape[-2]
             filler = jnp.broadcast_to(mean[..., None, :], (*mean.shape[:-1], group, mean.shape[-1]))

@@ -24,6 +24,7 @@ from pallas_kernels.analysis.matching.graph import MismatchError, Node
 from pallas_kernels.analysis.matching.labels import Outside, Pick, is_squeeze, match_gather, match_one_hot
 from pallas_kernels.analysis.matching.score_matrices import is_differentiated
 from pallas_kernels.analysis.matching.softmax import match_log_sum_exp, unknown_step, without_shift
+from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.ops.loss.api import linear_cross_entropy
 
 _MOST_STEPS = 200
@@ -88,7 +89,7 @@ class CrossEntropy(Product):
 
     def _weights(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Each token's weight, and whether every `where` keeps its loss."""
-        wide = np.float64 if self.dtype == np.float64 else np.float32
+        wide = sum_dtype(self.dtype)
         weights, is_selected = jnp.ones((), wide), jnp.ones((), bool)
         for how, array in reversed(list(zip(self.weightings, arrays, strict=True))):
             if how in ("mul", "div"):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.core.precision import canonical_precision, checked_compute_dtype, name_of
+from pallas_kernels.core.precision import canonical_precision, checked_compute_dtype, name_of, sum_dtype
 from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands, is_symbolic
 from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.ops.attention import tracing
@@ -50,7 +50,7 @@ class AttentionCall:
         self.batch = math.prod(self.batch_shape)
         self.queries, self.heads, self.dim = (1, *query.shape)[-3:]
         self.keys = (1, *key.shape)[-3]
-        self.score_dtype = _widened(self.compute_dtype)
+        self.score_dtype = sum_dtype(self.compute_dtype)
         self.options: dict[str, Any] = {}
 
     def finish(self) -> tuple[AttentionProblem, Arrays]:
@@ -65,7 +65,7 @@ class AttentionCall:
         out = out.astype(self.dtype).reshape(*self.row_shape, out.shape[-1])
         if log_sum_exp is None:
             return out
-        return out, log_sum_exp.astype(_widened(self.dtype)).swapaxes(1, 2).reshape(self.row_shape)
+        return out, log_sum_exp.astype(sum_dtype(self.dtype)).swapaxes(1, 2).reshape(self.row_shape)
 
     def set_arithmetic(self, precision: Any, reproducible: Any) -> None:
         name = _precision(precision)
@@ -237,10 +237,6 @@ def _compute_dtype(requested: Any, query: Shaped, key: Shaped, value: Shaped) ->
             " Pass compute_dtype, or give quantized keys and values their scale with pk.Quantized."
         )
     return np.dtype(jnp.bfloat16) if query.dtype.itemsize == 1 else query.dtype  # Exact for 8-bit floats.
-
-
-def _widened(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def _precision(precision: Any) -> str:

@@ -169,5 +169,4 @@ def _index(problem: AttentionProblem, inputs: Arrays, lookup: Lookup, operands: 
         for x, spec, is_read in zip(given, specs, lookup.index.inputs_read(0), strict=True)
     ]
     on_scalars = functools.partial(lookup.index.run, elementwise.bind)
-    index = elementwise.map_elements(lambda *x: jnp.asarray(on_scalars(*x)[0]), arguments, [0] * len(specs))
-    return index
+    return elementwise.map_elements(lambda *x: jnp.asarray(on_scalars(*x)[0]), arguments, [0] * len(specs))

@@ -33,6 +33,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Pass, PassName, Problem, Specs, bucket
 from pallas_kernels.ops.attention.mods import Mod
 
@@ -94,7 +95,7 @@ class AttentionProblem(Problem):
 
     @property
     def score_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float64 if self.dtype == jnp.float64 else jnp.float32)
+        return sum_dtype(self.dtype)
 
     @property
     def batch(self) -> int:
