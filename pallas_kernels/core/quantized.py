@@ -202,15 +202,25 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: Sequence[int | None]) 
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating, not {x.dtype}. Wrap quantized values in Quantized instead.")
     block, sharding = _checked_block(block_shape, x.shape), jax.typeof(x).sharding
-    own = sharding.shard_shape(x.shape) if sharding.mesh.explicit_axes else x.shape
-    shares = zip(sharding.spec.partitions, own, block, strict=False)
-    of_scale = sharding.update(spec=jax.P(*(None if size % step else axes for axes, size, step in shares)))
+    of_scale = _sharding_of_blocks(x, block)
     if jnp.issubdtype(dtype, jnp.unsignedinteger):
         shifted = functools.partial(_with_zero_points, dtype=dtype, block=block)
         values, scale, zero = left_to_compiler(shifted, (sharding, of_scale, of_scale), x)
         return Quantized(values, scale, block, zero)
     rounded = functools.partial(_rounded, dtype=dtype, block=block)
     return Quantized(*left_to_compiler(rounded, (sharding, of_scale), x), block)
+
+
+def largest_magnitudes(x: jax.Array, block: Sequence[int]) -> jax.Array:
+    """Of each block of float32. A NaN counts as infinite."""
+    return left_to_compiler(lambda x: _block_maxima(abs(x), block), _sharding_of_blocks(x, block), x)
+
+
+def _sharding_of_blocks(x: jax.Array, block: Sequence[int]) -> Any:
+    sharding = jax.typeof(x).sharding
+    own = sharding.shard_shape(x.shape) if sharding.mesh.explicit_axes else x.shape
+    shares = zip(sharding.spec.partitions, own, block, strict=False)
+    return sharding.update(spec=jax.P(*(None if size % step else axes for axes, size, step in shares)))
 
 
 def _rounded(x: jax.Array, dtype: jnp.dtype, block: Sequence[int]) -> tuple[jax.Array, jax.Array]:

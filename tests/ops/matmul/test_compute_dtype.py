@@ -26,13 +26,21 @@ def operands(m=160, k=256, n=136):
     return x + 1, w * 0.02, dy * np.geomspace(1e-2, 1, m, dtype=np.float32)[:, None]
 
 
+def scale_of(largest):
+    """Of the eight scales from the least power of two that fits, the one that rounds `largest` least."""
+    scales = 2 ** np.ceil(np.log2(np.float64(largest) / 448 or 1)) * np.linspace(1, 2, 8, endpoint=False)
+    steps = 16 * np.frexp(np.float64(largest * np.float32(1 / scales)))[0]
+    return scales[np.abs(steps - steps.round()).argmin()]
+
+
 def in_blocks(x, rows, columns):
     out = np.zeros(x.shape)
     for i in range(0, x.shape[0], rows):
         for j in range(0, x.shape[1], columns):
-            block = x[i : i + rows, j : j + columns].astype(np.float64)
-            scale = 2 ** np.ceil(np.log2(np.abs(block).max() / 448 or 1))
-            out[i : i + rows, j : j + columns] = (block / scale).astype(FP8).astype(np.float64) * scale
+            block = np.float32(x[i : i + rows, j : j + columns])
+            scale = scale_of(np.abs(block).max())
+            values = (block * np.float32(1 / scale)).astype(FP8)
+            out[i : i + rows, j : j + columns] = values.astype(np.float64) * scale
     return out
 
 
@@ -134,6 +142,14 @@ def test_float8_keeps_tiny_and_huge_blocks_and_shows_a_nan():
     want = in_blocks(x[:3], 1, 128) @ in_blocks(w, 128, 128)
     assert np.all(np.abs(got[:3] - want) <= tolerance(FP8) * np.abs(want).max(1, keepdims=True))
     assert np.isnan(got[3]).all()
+
+
+def test_float8_hardly_rounds_an_outlier_channel():
+    """With powers of two as scales, it would err by 2.2% on average."""
+    x = np.zeros((512, 128), np.float32)
+    x[:, 7] = np.geomspace(100, 3000, len(x))
+    got = pk.matmul(x, np.eye(128, dtype=np.float32), compute_dtype=FP8)
+    assert np.abs(got[:, 7] / x[:, 7] - 1).mean() < 0.01
 
 
 def test_a_quantized_operand_stays_as_it_is():

@@ -1,7 +1,4 @@
-"""A factor's FP8 copies, from one pass over it where its blocks are whole.
-
-Scales are powers of two. They round nothing, so a chip that widens the values multiplies the same ones.
-"""
+"""A factor's FP8 copies, from one pass over it where its blocks are whole."""
 
 import dataclasses
 import functools
@@ -14,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.core.problem import Arrays, Problem, describe_operands, is_symbolic
-from pallas_kernels.core.quantized import Quantized, quantize
-from pallas_kernels.ops.matmul.float8.problem import BLOCK, DTYPE, Float8Cast, power_of_two_above, widened
+from pallas_kernels.core.quantized import Quantized, largest_magnitudes
+from pallas_kernels.ops.matmul.float8.problem import BLOCK, Float8Cast, widened
+from pallas_kernels.ops.matmul.float8.scales import DTYPE, magnitudes, scale_and_inverse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +79,8 @@ def _has_whole_blocks(x: jax.Array) -> bool:
 
 
 def _in_passes(x: jax.Array, copy: Copy) -> Quantized:
-    scale = power_of_two_above(quantize(x, DTYPE, copy.block).scale)
-    values = Quantized(x, 1 / scale, copy.block).dequantize(DTYPE)
+    scale, inverse = scale_and_inverse(magnitudes(largest_magnitudes(x, copy.block)))
+    values = Quantized(x, lax.optimization_barrier(inverse), copy.block).dequantize(DTYPE)
     order = sorted(range(x.ndim), key=copy.minor_axes.__contains__)
     # Without the barrier XLA may skip the rounding.
     return Quantized(

@@ -23,14 +23,8 @@ from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.matmul.float8.problem import (
-    BLOCK,
-    DTYPE,
-    Float8Cast,
-    NoKnobs,
-    magnitudes,
-    scale_and_inverse,
-)
+from pallas_kernels.ops.matmul.float8.problem import BLOCK, Float8Cast, NoKnobs
+from pallas_kernels.ops.matmul.float8.scales import DTYPE, magnitudes, scale_and_inverse
 
 _BANDS = range(0, BLOCK, WARPGROUP_ROWS)
 _BAND_SHAPE = (WARPGROUP_ROWS, BLOCK)

@@ -21,31 +21,9 @@ from pallas_kernels.core.backend import XLA
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays, Problem, Specs
+from pallas_kernels.ops.matmul.float8.scales import DTYPE, magnitudes, scale_and_inverse
 
 BLOCK = 128
-DTYPE = jnp.dtype(jnp.float8_e4m3fn)
-_MANTISSA, _SMALLEST_NORMAL, _TWICE_ONE = (1 << 23) - 1, 1 << 23, 254 << 23
-
-
-def power_of_two_above(x: jax.Array) -> jax.Array:
-    """Of float32 that is not negative. It is NaN unless `x` is finite, and never subnormal."""
-    bits = (lax.bitcast_convert_type(x, jnp.int32) + _MANTISSA) & ~_MANTISSA
-    power = lax.bitcast_convert_type(jnp.maximum(bits, _SMALLEST_NORMAL), jnp.float32)
-    return jnp.where(x < math.inf, power, math.nan)
-
-
-def magnitudes(x: jax.Array) -> jax.Array:
-    """Of float32, as its bits. They sort alike, with NaN on top, which a float maximum may drop."""
-    return lax.bitcast_convert_type(x, jnp.int32) & ((1 << 31) - 1)
-
-
-def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For a block with this largest of `magnitudes`. The inverse is exact, and takes no division."""
-    largest = lax.bitcast_convert_type(largest, jnp.float32)
-    scale = power_of_two_above(largest * (1 / float(jnp.finfo(DTYPE).max)))
-    return scale, lax.bitcast_convert_type(
-        _TWICE_ONE - lax.bitcast_convert_type(scale, jnp.int32), jnp.float32
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,6 +101,7 @@ def in_plain_jax(problem: Float8Cast, inputs: Arrays) -> Arrays:
     for copy in problem.copies:
         blocked = (-3, -1) if problem.is_square else (-1,) if copy == "rows" else (-3,)
         scale, inverse = scale_and_inverse(magnitudes(x).max(blocked, keepdims=True))
+        inverse = lax.optimization_barrier(inverse)  # Or XLA may choose it anew for each element.
         outputs[copy] = (x * inverse).astype(DTYPE).transpose(problem.order(copy))
         outputs[f"{copy}_scale"] = jnp.broadcast_to(scale, x.shape).transpose(problem.order(copy))[..., 0]
     return lax.optimization_barrier(outputs)  # Without it XLA may skip the rounding.
