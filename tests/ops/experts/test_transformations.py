@@ -10,6 +10,8 @@ from jax import P
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
+from pallas_kernels.ops.experts.peers import PEERS
+from pallas_kernels.ops.experts.workload import Experts
 from tests.support.comparing import assert_close
 from tests.support.experts import NAMES, arguments, converted, gradients_of, layer
 from tests.support.meshes import collectives, cpu_mesh
@@ -140,6 +142,22 @@ def test_the_checkpoint_policy_spares_both_products(keeps, forward):
 
     saving = jax.checkpoint(loss, policy=pk.checkpoint_policy(matmul=keeps))
     assert kernel_calls(jax.value_and_grad(saving), GIVEN["x"])["matmul.forward"] == forward
+
+
+def test_it_keeps_under_half_as_much_as_the_composed_layer_between_the_passes():
+    call = Experts(tokens=16384, width=2048, hidden=768, experts=128, top_k=8, backward=True)
+    inputs = call.abstract_inputs()
+
+    def kept_bytes(run):
+        program = jax.make_jaxpr(lambda inputs: jax.vjp(functools.partial(run, call), inputs)[1])(
+            inputs
+        ).jaxpr
+        kept = [x.aval for x in set(program.outvars) - set(program.invars)]
+        return sum(x.size * x.dtype.itemsize for x in kept)
+
+    with jax.numpy_dtype_promotion("standard"):
+        ours, composed = kept_bytes(Experts.forward), kept_bytes(PEERS["ours-composed"].forward)
+    assert 0 < ours < composed / 2
 
 
 def test_forward_mode_needs_xla():
