@@ -24,8 +24,10 @@ from pallas_kernels.analysis.matching.graph import MismatchError, Node
 from pallas_kernels.analysis.matching.labels import Outside, Pick, is_squeeze, match_gather, match_one_hot
 from pallas_kernels.analysis.matching.score_matrices import is_differentiated
 from pallas_kernels.analysis.matching.softmax import match_log_sum_exp, unknown_step, without_shift
-from pallas_kernels.core.precision import sum_dtype
-from pallas_kernels.ops.loss.api import linear_cross_entropy
+from pallas_kernels.core.precision import canonical_precision, sum_dtype
+from pallas_kernels.core.problem import Arrays
+from pallas_kernels.ops.loss import api
+from pallas_kernels.ops.loss.softmax import Objective
 
 _MOST_STEPS = 200
 _IN_LOSS, _IN_LOGITS = "in the loss", "between the product and the softmax"
@@ -43,6 +45,8 @@ class CrossEntropy(Product):
     has_bias: bool
     soft_cap: float | None
     outside: Outside
+    picks_logits: bool
+    """Whether the labels pick from the logits, and not from the log-probabilities."""
     factor: float
     weightings: tuple[str, ...]
     """How each of the weights applies, the last one first: "mul", "div", "where" or "unless"."""
@@ -64,28 +68,30 @@ class CrossEntropy(Product):
         weights, is_selected = self._weights(others)
         last = self.sizes[3] - 1
         labels = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
-        clipped = jnp.clip(labels, 0, last).astype(np.int32)
         is_inside = (labels >= 0) & (labels <= last) | (self.outside == "clipped")
-        is_narrowed = options.compute_dtype is not None and options.compute_dtype.itemsize > 1
-        loss = linear_cross_entropy(
-            x,
-            w,
-            jnp.where(is_inside & is_selected, clipped, -1),
-            weights=weights,
-            reduction="sum",
-            bias=bias,
-            vocabulary_axis=self.vocabulary_axis,
-            logits_soft_cap=self.soft_cap,
-            precision=self.precision or lax.Precision.DEFAULT,
-            compute_dtype=options.compute_dtype if is_narrowed else None,
-            implementation=options.implementation,
-        )
+        # A gather of logits fills in NaN, and the gradient of that token's log-sum-exp remains.
+        outside = last + 1 if self.picks_logits else -1
+        labels = jnp.where(is_inside, jnp.clip(labels, 0, last).astype(np.int32), outside)
+        inputs = {"x": x, "w": w, "labels": jnp.where(is_selected, labels, -1)}
+        inputs |= {} if bias is None else {"bias": bias}
+        loss = self._weighted_sum(inputs, weights, options)
         # The kernel ignores the weight of a token without a label, where the original has 0 / 0.
         is_nan = ~(is_inside & is_selected) & ~jnp.isfinite(weights)
-        if self.outside == "nan":
-            is_nan |= is_selected & ~is_inside
         loss += jnp.where(is_nan.any(), math.nan, 0)
+        if self.outside == "nan":
+            loss += (weights * jnp.where(is_selected & ~is_inside, math.nan, 0).astype(weights.dtype)).sum()
         return (loss * self.factor).astype(self.result_dtype).reshape(self.result_shape)
+
+    def _weighted_sum(self, inputs: Arrays, weights: jax.Array, options: Options) -> jax.Array:
+        objective = Objective(soft_cap=self.soft_cap, z_loss=0.0, label_smoothing=0.0, takes_any_label=True)
+        precision = canonical_precision(self.precision or lax.Precision.DEFAULT)
+        is_narrowed = options.compute_dtype is not None and options.compute_dtype.itemsize > 1
+        dtype = options.compute_dtype if is_narrowed else None
+        problem = api.describe(inputs, objective, self.vocabulary_axis, precision, dtype)
+        counted = api.counted_weights(weights, inputs["labels"], problem.outputs["losses"].dtype)
+        return api.apply(problem, {**inputs, "weights": counted}, implementation=options.implementation)[
+            "loss"
+        ]
 
     def _weights(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Each token's weight, and whether every `where` keeps its loss."""
@@ -162,6 +168,7 @@ def match_loss(product: Node) -> Match:
         has_bias=head.bias is not None,
         soft_cap=head.soft_cap,
         outside=pick.outside,
+        picks_logits=total.picks_logits,
         factor=total.factor,
         weightings=tuple(how for how, _ in total.weightings),
         result_shape=root.output.shape,
@@ -187,6 +194,7 @@ class _Sum(_Reader):
     weightings: list[tuple[str, View]] = dataclasses.field(default_factory=list)
     axes: Dim = ()
     """Those that are summed."""
+    picks_logits: bool = False
 
     def read(self, view: View) -> tuple[Pick, View]:
         """The labels and the logits."""
@@ -206,7 +214,7 @@ class _Sum(_Reader):
             if picked.value.made_by != "gather":
                 raise MismatchError(unknown_step(picked, "where a label's logit should be"))
             pick = match_gather(picked)
-            logits = pick.source
+            logits, self.picks_logits = pick.source, True
         else:
             raise MismatchError(unknown_step(view, _IN_LOSS))
         if not is_same(match_log_sum_exp(normalizer, pick.vocabulary), logits):

@@ -17,7 +17,7 @@ from pallas_kernels.core.precision import (
     checked_compute_dtype,
     sum_dtype,
 )
-from pallas_kernels.core.problem import broadcasts, describe_operands
+from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch import sharding
 from pallas_kernels.dispatch.primitive import launch
@@ -78,25 +78,12 @@ def linear_cross_entropy(
         raise ValueError(f"precision={precision} needs FP8 operands, which the loss does not take.")
     vocabulary_axis = int(vocabulary_axis) % 2
     inputs = _checked_inputs(x, w, labels, bias, vocabulary_axis)
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = checked_compute_dtype(compute_dtype, takes_float8=False)
-        dtype = jnp.result_type(inputs["x"], inputs["w"]) if dtype is None else dtype
-    rounded = {name: jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in ("x", "w")}
-    if "bias" in inputs and inputs["bias"].dtype == jnp.float64:  # It is added to sums of this dtype.
-        rounded["bias"] = jax.ShapeDtypeStruct(inputs["bias"].shape, sum_dtype(dtype))
-    problem = LossProblem(
-        operands=describe_operands(inputs | rounded),
-        objective=_checked_objective(logits_soft_cap, z_loss, label_smoothing),
-        vocabulary_axis=vocabulary_axis,
-        precision=precision,
-        chunk_size=chunk_size and int(chunk_size),
-    )
-    counted = _counted_weights(weights, inputs["labels"], sum_dtype(dtype))
+    objective = _checked_objective(logits_soft_cap, z_loss, label_smoothing)
+    problem = describe(inputs, objective, vocabulary_axis, precision, compute_dtype, chunk_size)
+    counted = counted_weights(weights, inputs["labels"], problem.outputs["losses"].dtype)
     if reduction != "none":
         inputs["weights"] = counted
-    aligned = reverse_only(sharding.align(problem.with_operands(inputs), inputs), "loss")
-    run = functools.partial(launch, implementation=implementation, config=config)
-    results = cross_entropy(Head(problem, run, bool(return_residual)), aligned)
+    results = apply(problem, inputs, bool(return_residual), implementation=implementation, config=config)
 
     loss = results["loss"]
     if reduction == "none":
@@ -104,6 +91,36 @@ def linear_cross_entropy(
     elif reduction == "mean":
         loss /= jnp.where((counted != 0).any(), counted.sum(), 1)
     return (loss, results["log_sum_exp"]) if return_residual else loss
+
+
+def describe(
+    inputs: Arrays,
+    objective: Objective,
+    vocabulary_axis: int,
+    precision: Any,
+    compute_dtype: DTypeLike | None,
+    chunk_size: int | None = None,
+) -> LossProblem:
+    """For x, w, the labels and any bias."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = checked_compute_dtype(compute_dtype, takes_float8=False)
+        dtype = jnp.result_type(inputs["x"], inputs["w"]) if dtype is None else dtype
+    rounded = {name: jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in ("x", "w")}
+    if "bias" in inputs and inputs["bias"].dtype == jnp.float64:  # It is added to sums of this dtype.
+        rounded["bias"] = jax.ShapeDtypeStruct(inputs["bias"].shape, sum_dtype(dtype))
+    return LossProblem(
+        operands=describe_operands({**inputs, **rounded}),
+        objective=objective,
+        vocabulary_axis=vocabulary_axis,
+        precision=precision,
+        chunk_size=chunk_size and int(chunk_size),
+    )
+
+
+def apply(problem: LossProblem, inputs: Arrays, returns_log_sum_exp: bool = False, **choice: Any) -> Arrays:
+    """As `cross_entropy`. The `choice` is the user's `implementation` and `config`."""
+    aligned = reverse_only(sharding.align(problem.with_operands(inputs), inputs), "loss")
+    return cross_entropy(Head(problem, functools.partial(launch, **choice), returns_log_sum_exp), aligned)
 
 
 def _is_integer(value: Any) -> bool:
@@ -167,7 +184,7 @@ def _checked_objective(soft_cap: Any, z_loss: Any, smoothing: Any) -> Objective:
     )
 
 
-def _counted_weights(weights: ArrayLike | None, labels: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def counted_weights(weights: ArrayLike | None, labels: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """Zero for a token that is not counted."""
     if weights is None:
         return (labels >= 0).astype(dtype)

@@ -16,6 +16,8 @@ class Objective:
     soft_cap: float | None
     z_loss: float
     label_smoothing: float
+    takes_any_label: bool = False
+    """Whether a label past the vocabulary has a logit of 0, in place of giving NaN."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +122,9 @@ class Softmax:
         return d_sum + 2 * z_loss * self.log_sum_exp * d_losses if z_loss else d_sum
 
     def _by_label(self, x: jax.Array) -> jax.Array:
-        return jnp.where(self._labels < 0, 0, jnp.where(self._labels < self._vocabulary.whole, x, jnp.nan))
+        if not self._objective.takes_any_label:
+            x = jnp.where(self._labels < self._vocabulary.whole, x, jnp.nan)
+        return jnp.where(self._labels < 0, 0, x)
 
     def _slope(self, capped: jax.Array) -> jax.Array:
         assert self._objective.soft_cap

@@ -96,9 +96,13 @@ def test_weights_have_their_gradient():
     assert replaced(check(lambda x, w, a: (plain(x, w, LABELS) * a).sum(), X, W, X[..., 0]), "loss")
 
 
-def test_a_label_past_the_vocabulary_still_gives_nan():
-    fast = jax.jit(pk.accelerate(lambda *args: plain(*args).mean(), implementation="xla"))
-    assert np.isnan(plain(X, W, LABELS + 1).mean()) and np.isnan(fast(X, W, LABELS + 1))
+@pytest.mark.parametrize("name", ["optax", "log_softmax"])
+def test_a_label_outside_the_vocabulary_still_gives_nan_and_the_same_gradient(name):
+    def fn(x, w, weights, labels):
+        return (LOSSES[name](x @ w, labels) * weights).mean()
+
+    args = X, W, X[..., 0], 4 * LABELS
+    assert np.isnan(fn(*args)) and replaced(check(fn, *args), "loss")
 
 
 def test_a_mean_of_no_tokens_is_still_nan():
