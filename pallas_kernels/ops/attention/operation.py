@@ -9,12 +9,13 @@ from pallas_kernels.dispatch.registry import register
 from pallas_kernels.ops.attention import peers, samples, spot_check, workload
 
 _HOPPER_FORWARD = [f"{__package__}.hopper.kernel:DECODE", f"{__package__}.hopper.kernel:FORWARD"]
+_HOPPER_BACKWARD = [f"{__package__}.hopper.kernel:FEW_KEYS", f"{__package__}.hopper.kernel:BACKWARD"]
 
 ATTENTION = Operation(
     name="attention",
     kernels={
-        HOPPER: [*_HOPPER_FORWARD, f"{__package__}.hopper.kernel:BACKWARD"],
-        AMPERE: [f"{__package__}.ampere.kernel:KERNEL"],
+        HOPPER: [*_HOPPER_FORWARD, *_HOPPER_BACKWARD, f"{__package__}.wide:ON_HOPPER"],
+        AMPERE: [f"{__package__}.ampere.kernel:KERNEL", f"{__package__}.wide:ON_AMPERE"],
         TRITON: [f"{__package__}.triton.kernel:KERNEL"],
         TPU: [f"{__package__}.tpu.kernel:KERNEL"],
         CUDNN: [f"{__package__}.cudnn:KERNEL"],

@@ -44,6 +44,8 @@ NO_WEIGHTS = float(np.finfo(np.float32).min)
 """In place of -inf, which `jax.debug_infs` would report."""
 FEW_QUERIES = 16
 """Of a sequence. Up to so many, attention is decoding: it is bound by reading the keys and values."""
+WIDEST_FUSED_HEAD = 256
+"""The head dim up to which a tile's output fits in registers."""
 _USUAL_BATCH, _USUAL_QUERIES, _USUAL_KEYS = 8, 2048, 4096
 _SAME_FOR_ALL_HEADS = ("query_lengths", "key_lengths", "query_offset", "query_segments", "key_segments")
 """Kernels count on that, so `vmap` must not fold an axis of these into the heads."""

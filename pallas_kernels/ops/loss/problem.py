@@ -24,7 +24,7 @@ from pallas_kernels.core.problem import Arrays, PassName, Specs, describe_operan
 from pallas_kernels.ops.loss import products
 from pallas_kernels.ops.loss.products import Accumulation, Logits, weight_labels
 from pallas_kernels.ops.loss.softmax import Objective, Softmax, Vocabulary
-from pallas_kernels.ops.matmul.problem import MatmulPass
+from pallas_kernels.ops.matmul.problem import MatmulPass, plain_product
 
 _COLUMN_UNIT = 64
 """A vocabulary is padded to whole cache lines once, so that no chunk's product has to."""
@@ -248,7 +248,7 @@ class _Loop:
         problem, inputs = self.problem, {"lhs": d_logits, "rhs": self.head["rhs"]}
         labels = ("tokens", "vocabulary"), weight_labels(problem.vocabulary_axis), ("tokens", "width")
         options = {"precision": problem.precision, "pass_name": MatmulPass.LHS_GRADIENT}
-        return self.device.run(products.plain_product(inputs, *labels, **options), inputs)["out"][0]
+        return self.device.run(plain_product(inputs, *labels, **options), inputs)["out"][0]
 
     def _w_gradient(self, x: jax.Array, d_logits: jax.Array, total: Any, is_first: Any) -> jax.Array:
         precision = self.problem.precision

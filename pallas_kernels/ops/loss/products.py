@@ -17,25 +17,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.precision import sum_dtype
-from pallas_kernels.core.problem import Arrays, PassName, Problem, Specs, bucket, describe_operands
+from pallas_kernels.core.problem import Arrays, PassName, Problem, Specs, bucket
 from pallas_kernels.ops.matmul.activation import Activation, trace_activation
 from pallas_kernels.ops.matmul.contraction import Labels
-from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem
+from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem, plain_product
 
 BLOCK = 128
 """The columns that share their statistics. No tile size changes it, so tuning never changes the rounding."""
-
-
-def plain_product(inputs: Any, lhs: Labels, rhs: Labels, out: Labels, **options: Any) -> MatmulProblem:
-    """With a result in `sum_dtype`. `inputs` have the batch axis, and the labels lack it."""
-    return MatmulProblem(
-        operands=describe_operands(inputs),
-        lhs_axes=("batch", *lhs),
-        rhs_axes=("batch", *rhs),
-        out_axes=("batch", *out),
-        out_dtype=sum_dtype(inputs["lhs"].dtype),
-        **options,
-    )
 
 
 def weight_labels(vocabulary_axis: int) -> Labels:

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.core.problem import Arrays, PassName
+from pallas_kernels.core.precision import sum_dtype
+from pallas_kernels.core.problem import Arrays, PassName, describe_operands
 from pallas_kernels.core.quantized import count_blocks
 from pallas_kernels.ops.matmul import epilogue, tuning_key
-from pallas_kernels.ops.matmul.contraction import operands_for, parts_of
+from pallas_kernels.ops.matmul.contraction import Labels, operands_for, parts_of
 from pallas_kernels.ops.matmul.flat import flat_problem
 from pallas_kernels.ops.matmul.product import Product, is_float8
 
@@ -103,3 +104,15 @@ class MatmulProblem(Product):
 
     def bucketed(self) -> Self:
         return tuning_key.bucketed(self, *self.token_counts)
+
+
+def plain_product(inputs: Any, lhs: Labels, rhs: Labels, out: Labels, **options: Any) -> MatmulProblem:
+    """With a result in `sum_dtype`. `inputs` have the batch axis, and the labels lack it."""
+    return MatmulProblem(
+        operands=describe_operands(inputs),
+        lhs_axes=("batch", *lhs),
+        rhs_axes=("batch", *rhs),
+        out_axes=("batch", *out),
+        out_dtype=sum_dtype(inputs["lhs"].dtype),
+        **options,
+    )

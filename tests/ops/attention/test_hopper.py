@@ -162,11 +162,6 @@ def test_a_nonlinear_score_mod_stays_on_the_kernel_under_a_mesh():
     assert [choice.kernel.implementation for choice in found] == ["hopper", "hopper"]
 
 
-def test_wider_heads_are_refused_with_the_reason():
-    with pytest.raises(ValueError, match="head dims up to 256, not 512"):
-        offline.lower_for(*training_step(dim=512, implementation="hopper"))
-
-
 def test_float16_gradients_with_a_traced_scale_go_to_a_kernel_that_cannot_overflow(caplog):
     def loss(x, scale):
         return pk.flash_attention(x, x, x, scale=scale).sum()

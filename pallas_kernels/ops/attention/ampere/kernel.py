@@ -13,12 +13,12 @@ from pallas_kernels.ops.attention.ampere import configs, quantized
 from pallas_kernels.ops.attention.ampere.backward import BackwardConfig, backward
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.ampere.tangent import TangentConfig, tangent
-from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, AttentionProblem
+from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
 type Config = ForwardConfig | BackwardConfig | TangentConfig
 
-_WIDEST_HEAD, _WIDEST_LATENT = 256, 768
+_WIDEST_LATENT = 768
 _MOST_INDEXED = 1 << 30
 """Indices are int32, with room for a tile that overhangs."""
 
@@ -35,7 +35,7 @@ class AmpereAttention(Kernel[AttentionProblem, Config]):
         if mma.Algorithm.of(problem.dtype, problem.precision, chip) is None:
             precision = f" at precision {problem.precision}" if problem.precision else ""
             return f"it has no product for {problem.dtype}{precision}"
-        limit = _WIDEST_LATENT if cache.is_latent(problem) else _WIDEST_HEAD
+        limit = _WIDEST_LATENT if cache.is_latent(problem) else WIDEST_FUSED_HEAD
         if (widest := max(problem.dim, problem.value_dim)) > limit:
             return f"it takes head dims up to {limit}, not {widest}"
         if (indexed := _largest_index(problem)) > _MOST_INDEXED:

@@ -39,13 +39,11 @@ from pallas_kernels.ops.attention.hopper.accumulate import (
 )
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
 from pallas_kernels.ops.attention.hopper.schedule import Queue, Schedule, Work
+from pallas_kernels.ops.attention.hopper.sequences import Place
 from pallas_kernels.ops.attention.plan import make_plan, most_partial_blocks
 from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
 from pallas_kernels.ops.attention.softmax import Rows, keys_between_promotions
 from pallas_kernels.ops.attention.visibility import Blocking
-
-type Place = tuple[jax.Array, jax.Array, jax.Array]
-"""Batch, head and block number."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,15 +15,16 @@ from pallas_kernels.core.problem import Arrays, Pass
 from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.groups import in_groups, select
 from pallas_kernels.ops.attention.hopper import configs
+from pallas_kernels.ops.attention.hopper.backward import few_keys
+from pallas_kernels.ops.attention.hopper.backward.few_keys import FewKeysConfig
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig, backward
 from pallas_kernels.ops.attention.hopper.decode import configs as decode_configs
 from pallas_kernels.ops.attention.hopper.decode.kernels import decode
 from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.hopper.pages import SWIZZLE_ROWS
-from pallas_kernels.ops.attention.problem import FEW_QUERIES, AttentionProblem
+from pallas_kernels.ops.attention.problem import FEW_QUERIES, WIDEST_FUSED_HEAD, AttentionProblem
 
-WIDEST_HEAD = 256
 _WIDEST_LATENT = 768
 MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, in int32
 
@@ -42,7 +43,7 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         if problem.dtype not in (jnp.bfloat16, jnp.float16):
             return f"it takes bfloat16 and float16, not {problem.dtype}"
-        limit = _WIDEST_LATENT if cache.is_latent(problem) else WIDEST_HEAD
+        limit = _WIDEST_LATENT if cache.is_latent(problem) else WIDEST_FUSED_HEAD
         if (widest := max(problem.dim, problem.value_dim)) > limit:
             return f"it takes head dims up to {limit}, not {widest}"
         if reason := lookups.unsupported_reason(problem, gathers=True) or cache.other_dtype_reason(problem):
@@ -145,6 +146,31 @@ class Backward(_HopperKernel[BackwardConfig]):
         return lookups.run_hoisted(lambda own, arrays: backward(own, config, chip, arrays), problem, inputs)
 
 
+class FewKeysBackward(_HopperKernel[FewKeysConfig]):
+    name = "hopper/FewKeysBackward"
+    pass_name = Pass.BACKWARD
+    nearby_ranks = 4
+
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        is_half = problem.dtype in (jnp.bfloat16, jnp.float16)
+        if not (problem.is_backward and is_half) or lookups.unsupported_reason(problem, gathers=True):
+            return None
+        suits = few_keys.suits(lookups.hoisted_problem(problem, gathers=True), chip)
+        return Priority.SPECIALIST if suits else None
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[FewKeysConfig]:
+        return few_keys.configs(problem, chip)
+
+    def other_configs(
+        self, problem: AttentionProblem, chip: Chip, knobs: Mapping[str, Any]
+    ) -> list[FewKeysConfig]:
+        return []
+
+    def run(self, problem: AttentionProblem, config: FewKeysConfig, chip: Chip, inputs: Arrays) -> Arrays:
+        problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
+        return few_keys.backward(problem, config, chip, inputs)
+
+
 def why_unreadable(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> str | None:
     """Why a kernel that widens these quantized `formats` cannot read a cache where it lies."""
     if (size := cache.page_size(problem)) % SWIZZLE_ROWS:
@@ -168,4 +194,4 @@ def _unpacked_if_needed(
     return readable, inputs if readable is problem else cache.copy(problem, inputs)
 
 
-FORWARD, BACKWARD, DECODE = Forward(), Backward(), Decode()
+FORWARD, BACKWARD, DECODE, FEW_KEYS = Forward(), Backward(), Decode(), FewKeysBackward()

@@ -14,6 +14,9 @@ from pallas_kernels.ops.attention.cache import CACHED
 from pallas_kernels.ops.attention.hopper import pages
 from pallas_kernels.ops.attention.hopper.schedule import select
 
+type Place = tuple[jax.Array, jax.Array, jax.Array]
+"""Batch, head and block number."""
+
 _LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
 
 
@@ -33,10 +36,8 @@ def prepare(inputs: Arrays, rows: dict[str, int], cleaned: tuple[str, ...]) -> d
     return prepared
 
 
-def load(
-    refs: dict[str, Ref], name: str, tile: Tile, place: tuple[jax.Array, jax.Array, jax.Array], barrier: Ref
-) -> None:
-    """Starts to copy the block at `place`: batch, head and block number."""
+def load(refs: dict[str, Ref], name: str, tile: Tile, place: Place, barrier: Ref) -> None:
+    """Starts to copy the block at `place`."""
     batch, head, block = place
     first = block * tile.rows
     if "page_table" in refs and name in CACHED:

@@ -1,19 +1,20 @@
 """The blocked passes behind the kernel interface."""
 
 import itertools
+from collections.abc import Sequence
 
 from pallas_kernels.core.backend import XLA
 from pallas_kernels.core.chip import MIB, Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import visibility
-from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.problem import WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.xla.derivative import backward
 from pallas_kernels.ops.attention.xla.forward import forward
 from pallas_kernels.ops.attention.xla.tiling import Config
 
 _BLOCKS = (64, 128, 256, 512, 1024)
-_MAX_BLOCK_BYTES = 1024 * MIB
+_MOST_SCORES = 2**28
 _FOR_ANY_SIZE = Config(256, 256)
 
 
@@ -29,18 +30,23 @@ class XlaAttention(Kernel[AttentionProblem, Config]):
         return None
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> list[Config]:
-        problem = problem.as_ranked()
-        every = [Config(*blocks) for blocks in itertools.product(_BLOCKS, repeat=2)]
-        if problem.is_symbolic:
-            return sorted(every, key=lambda config: config != _FOR_ANY_SIZE)
-        legal = [config for config in every if 4 * _scores(problem, config) <= _MAX_BLOCK_BYTES] or every[:1]
-        ranked = sorted(legal, key=lambda config: _cost(problem, config, chip))
-        # On short sequences, several configs cut the same blocks. The repeats go last.
-        distinct = {config.blocking(problem): config for config in reversed(ranked)}.values()
-        return sorted(ranked, key=lambda config: config not in distinct)
+        return ranked(problem, chip, _BLOCKS, _MOST_SCORES)
 
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
         return (backward if problem.is_backward else forward)(problem, config, inputs)
+
+
+def ranked(problem: AttentionProblem, chip: Chip, sizes: Sequence[int], most_scores: int) -> list[Config]:
+    """The blocks with sides of these `sizes`."""
+    problem = problem.as_ranked()
+    every = [Config(*blocks) for blocks in itertools.product(sizes, repeat=2)]
+    if problem.is_symbolic:
+        return sorted(every, key=lambda config: config != _FOR_ANY_SIZE)
+    legal = [config for config in every if _scores(problem, config) <= most_scores] or every[:1]
+    by_cost = sorted(legal, key=lambda config: _cost(problem, config, chip))
+    # On short sequences, several configs cut the same blocks. The repeats go last.
+    distinct = {config.blocking(problem): config for config in reversed(by_cost)}.values()
+    return sorted(by_cost, key=lambda config: config not in distinct)
 
 
 def _scores(problem: AttentionProblem, config: Config) -> int:
@@ -54,7 +60,8 @@ def _cost(problem: AttentionProblem, config: Config, chip: Chip) -> float:
     span = visibility.span(problem, {}, blocking)
     scores = _scores(problem, config)
     # Each step also reads a block of keys and rewrites a block of outputs.
-    work = scores * (1 + 32 / (blocking.queries * problem.group) + 32 / blocking.keys)
+    width = problem.value_dim / 2 if problem.value_dim > WIDEST_FUSED_HEAD else 32
+    work = scores * (1 + width / (blocking.queries * problem.group) + width / blocking.keys)
     if chip.platform == "cpu":
         per_step = 2**12 + work * (1.5 if 4 * scores > 2 * MIB else 1.0)  # Beyond a core's own cache.
     else:

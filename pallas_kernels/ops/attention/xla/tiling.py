@@ -63,6 +63,9 @@ class Block:
 class Tiling:
     """Cut arrays are [rows or 1, columns or 1, batch, heads, ...], where a row is a block of queries."""
 
+    narrows = False
+    """Whether `multiply` rounds its operands to the problem's dtype."""
+
     def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays) -> None:
         self.problem = dataclasses.replace(
             problem,
@@ -143,14 +146,21 @@ class Tiling:
         identity = jnp.eye(x.shape[-1], dtype=x.dtype)
         return lax.dot_general(x, identity, (((3,), (0,)), ((), ())), self.problem.precision)
 
-    def _product(self, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
-        """A group's heads are rows of one product. 16-bit operands widen exactly, even as TF32."""
-        (batch, heads, queries, width), kv_heads, group = lhs.shape, self.problem.kv_heads, self.problem.group
+    def grouped(self, x: jax.Array) -> jax.Array:
+        """A group's heads are rows of one product."""
+        (batch, _, queries, width), kv_heads, group = x.shape, self.problem.kv_heads, self.problem.group
         # Where `vmap` maps an explicit mesh axis, JAX lets a reshape split or merge, but not do both.
-        grouped = lhs.reshape(batch, kv_heads, group, queries, width).reshape(batch, kv_heads, -1, width)
-        numbers: Any = (((3,), (contracted,)), ((0, 1), (0, 1)))
+        return x.reshape(batch, kv_heads, group, queries, width).reshape(batch, kv_heads, -1, width)
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int]) -> jax.Array:
+        """For each batch element and key head. 16-bit operands widen exactly, even as TF32."""
+        numbers: Any = (((summed[0],), (summed[1],)), ((0, 1), (0, 1)))
         precision = self.problem.precision or "default"
-        product = lax.dot_general(grouped.astype(self.dtype), rhs.astype(self.dtype), numbers, precision)
+        return lax.dot_general(lhs.astype(self.dtype), rhs.astype(self.dtype), numbers, precision)
+
+    def _product(self, lhs: jax.Array, rhs: jax.Array, contracted: int) -> jax.Array:
+        (batch, heads, queries, _), kv_heads, group = lhs.shape, self.problem.kv_heads, self.problem.group
+        product = self.multiply(self.grouped(lhs), rhs, (3, contracted))
         return product.reshape(batch, kv_heads, group, queries, -1).reshape(batch, heads, queries, -1)
 
 

@@ -1,8 +1,8 @@
 """The scale of a block of FP8, from its largest magnitude. Every kernel must find the same bits.
 
 A scale has four significant bits, as a value does. So their product is exact in bfloat16, and a chip that
-widens the values multiplies the same numbers. Of the eight such scales in a binade, a block takes the one that
-rounds its largest value least. In a trained model that is often an outlier channel, whose error dominates.
+widens the values multiplies the same numbers. Of the eight such scales in a binade, a block takes the one
+that rounds its largest value least. In a trained model that is often an outlier, whose error dominates.
 """
 
 import functools
@@ -45,7 +45,7 @@ def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _best_choice(largest: jax.Array) -> jax.Array:
-    """Which of `_RECIPROCALS` brings it nearest to an FP8 number. The choice rides in the error's low bits."""
+    """Which of `_RECIPROCALS` brings it nearest to an FP8 number. It rides in the low bits of the error."""
     ranked = []
     for choice, reciprocal in enumerate(_RECIPROCALS):
         error = abs(((_bits(largest * reciprocal) + _STEP // 2) & (_STEP - 1)) - _STEP // 2)

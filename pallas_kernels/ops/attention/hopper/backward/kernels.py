@@ -73,12 +73,12 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     is_summed = "d_query" not in raw
     d_query = raw["dq_accumulator"].swapaxes(1, 2) if is_summed else raw["d_query"]
     d_query = d_query[:, : problem.queries, :, : problem.dim].astype(jnp.float32)
-    d_key, d_value = (_sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
+    d_key, d_value = (sum_splits(raw[f"d_{name}"], inputs[name].shape) for name in ("key", "value"))
     found = {"d_query": d_query, "d_key": d_key, "d_value": d_value} | mosaic_tables.gradients(problem, raw)
     if is_summed:
         found["d_query"] = d_query * scores.late_scale(problem)
     if "bias" in problem.auxiliary_gradients:
-        found["d_bias"] = _bias_gradient(raw["d_bias"], inputs["bias"].shape)
+        found["d_bias"] = bias_gradient(raw["d_bias"].swapaxes(2, 3), inputs["bias"].shape)
     return postprocess(problem, inputs, rows, found)
 
 
@@ -173,12 +173,12 @@ def _sums(problem: AttentionProblem, kernel: GradientKernel) -> dict[str, jax.Sh
     return {**sums, **(mosaic_tables.sums(problem) if "key" in kernel.makes else {})}
 
 
-def _sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return gradient[..., : shape[3]].reshape(*shape[:3], -1, shape[3]).astype(jnp.float32).sum(3)
 
 
-def _bias_gradient(transposed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    gradient = transposed.swapaxes(2, 3)
+def bias_gradient(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """From whole blocks, in which an axis that the bias lacks is still to be summed."""
     for axis in (2, 3):
         kept = shape[axis]
         gradient = (

@@ -1,0 +1,145 @@
+"""Heads too wide for a flash kernel's registers: blocks of scores pass through memory between matmul kernels.
+
+Past a head dim of 256, a score's products take longer than its trip through memory. And a matmul's tiles are
+larger than any that a fused kernel could hold, so they ask less of L2. One block of scores exists at a time.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.backends.mosaic.ampere import AMPERE
+from pallas_kernels.backends.mosaic.hopper import HOPPER
+from pallas_kernels.core.chip import Chip
+from pallas_kernels.core.kernel import Kernel, Priority
+from pallas_kernels.core.problem import Arrays
+from pallas_kernels.dispatch import registry
+from pallas_kernels.ops.attention import lookups, scores, softmax
+from pallas_kernels.ops.attention.backward import centres_keys, key_centre, postprocess, preprocess
+from pallas_kernels.ops.attention.problem import (
+    FEW_QUERIES,
+    MAIN_OPERANDS,
+    WIDEST_FUSED_HEAD,
+    AttentionProblem,
+)
+from pallas_kernels.ops.attention.xla.forward import attend_rows, batch_invariant
+from pallas_kernels.ops.attention.xla.kernel import ranked
+from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_at
+from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
+
+_BLOCKS = (256, 512, 1024, 2048, 4096)
+_MOST_SCORES = 2**26
+"""Of a block. The backward pass holds 12 bytes for each."""
+
+
+class WideAttention(Kernel[AttentionProblem, Config]):
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        is_wide = max(problem.dim, problem.value_dim) > WIDEST_FUSED_HEAD
+        return Priority.NATIVE if is_wide and problem.queries > FEW_QUERIES else None
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        past = f"past head dim {WIDEST_FUSED_HEAD}"
+        if problem.dtype not in (jnp.bfloat16, jnp.float16):
+            return f"{past} it takes bfloat16 and float16, not {problem.dtype}"
+        if lookups.learned(problem) or (problem.score_mod and not problem.score_mod.in_kernel):
+            return f"{past} it takes no score_mod with tables or learned values"
+        return None
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> list[Config]:
+        configs = ranked(problem, chip, _BLOCKS, _MOST_SCORES)
+        longest = not problem.has_fixed_bits and softmax.keys_between_promotions(problem)
+        return [config for config in configs if not longest or config.block_k <= longest]
+
+    def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
+        tiling = functools.partial(_KernelTiling, registry.kernels("matmul", self.backend)[0], chip, config)
+        if problem.is_backward:
+            return _backward(tiling(problem, inputs))
+        return batch_invariant(lambda part, own: attend_rows(tiling(part, own)), problem, inputs)
+
+
+class HopperWide(WideAttention):
+    name = "hopper/Wide"
+    backend = HOPPER
+
+
+class AmpereWide(WideAttention):
+    name = "ampere/Wide"
+    backend = AMPERE
+
+
+ON_HOPPER, ON_AMPERE = HopperWide(), AmpereWide()
+
+
+class _KernelTiling(Tiling):
+    narrows = True
+
+    def __init__(
+        self, matmul: Kernel, chip: Chip, config: Config, problem: AttentionProblem, inputs: Arrays
+    ) -> None:
+        super().__init__(problem, config, inputs)
+        self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
+        self._matmul, self._chip = matmul, chip
+
+    def multiply(self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int]) -> jax.Array:
+        inputs = {
+            name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
+            for name, x in (("lhs", lhs), ("rhs", rhs))
+        }
+        left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
+        product = plain_product(inputs, left, right, ("m", "n"), precision=None)
+        out = self._matmul.run(product, self._config(product), self._chip, inputs)["out"]
+        return out.reshape(*lhs.shape[:2], *out.shape[1:])
+
+    def _config(self, product: MatmulProblem) -> object:
+        """Without split-K, both passes get the same bits of a score."""
+        return next(x for x in self._matmul.configs(product, self._chip) if x.splits == 1)
+
+    def over_queries(self, by_key: jax.Array, rows: jax.Array) -> jax.Array:
+        """The transpose of a block, times a row for each of its queries."""
+        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2))
+
+
+def _backward(tiling: _KernelTiling) -> Arrays:
+    problem, inputs = tiling.problem, tiling.inputs
+    rows = preprocess(problem, inputs)
+    arrays = {name: inputs[name] for name in (*MAIN_OPERANDS, *problem.auxiliary_operands)}
+    arrays |= {name: x if name == "row_max" else x[..., None] for name, x in rows.items()}
+    cut = tiling.cut(arrays) | {"d_out": tiling.cut({"out": inputs["d_out"]})["out"]}
+    if centres_keys(problem):
+        cut["key_centre"] = key_centre(problem, inputs)[None, None, :, :, None]
+    counts, column = tiling.visits()
+
+    def add_row(row: jax.Array, sums: Arrays) -> Arrays:
+        def add_block(visit: jax.Array, sums: Arrays) -> Arrays:
+            at = column(row, visit)
+            return add_at(sums, row, at, _gradients(tiling, tiling.block(cut, row, at)))
+
+        return lax.fori_loop(0, counts[row], add_block, sums)
+
+    names = (*MAIN_OPERANDS, *{"bias"}.intersection(problem.auxiliary_gradients))
+    zeros = {name: jnp.zeros(inputs[name].shape, jnp.float32) for name in names}
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(tiling.rows), add_row, tiling.cut(zeros))
+    (sums,) = jax.linear_transpose(tiling.cut, zeros)(sums)
+    sums |= {name: sums[name] * scores.late_scale(problem) for name in ("query", "key")}
+    return postprocess(problem, inputs, rows, {f"d_{name}": x for name, x in sums.items()})
+
+
+def _gradients(tiling: _KernelTiling, block: Block) -> Arrays:
+    """One block's terms."""
+    problem, (query, key, value, d_out) = tiling.problem, map(block.read, (*MAIN_OPERANDS, "d_out"))
+    scored = scores.from_dots(problem, block, tiling.dots(query, key), partial=True)
+    weights = scores.probabilities(problem, scored.values - block.read("row_max"), block.read("log2_sum"))
+    d_weights = tiling.dots(d_out, value)
+    d_bias, d_dots = scores.gradients(problem, block, scored, weights, d_weights, block.read("delta"))
+    terms = {
+        "query": tiling.weigh(d_dots, key - block.read("key_centre") if centres_keys(problem) else key),
+        "key": tiling.over_queries(d_dots, query),
+        "value": tiling.over_queries(scores.after_dropout(problem, block, weights), d_out),
+    }
+    if "bias" in problem.auxiliary_gradients:
+        shared = [axis for axis, size in enumerate(block.read("bias").shape) if size == 1]
+        terms["bias"] = d_bias.sum(shared, keepdims=True)
+    return terms
