@@ -60,7 +60,8 @@ def ramp(first: jax.Array, shape: tuple[int, int], per_row: int, per_column: int
     It is built as constants added to one number per thread, whose origin the compiler cannot see. So no
     register per column stays alive across a loop, and equal elements of a thread are computed once.
     """
-    plain = first + per_row * iota(shape, 0) + per_column * iota(shape, 1)
+    begun = shape if interpreter.is_active() else (64, 8)  # Mosaic is slow to lower an iota.
+    plain = first + per_row * iota(begun, 0) + per_column * iota(begun, 1)
     if interpreter.is_active():
         return plain
 
@@ -72,7 +73,8 @@ def ramp(first: jax.Array, shape: tuple[int, int], per_row: int, per_column: int
         corner = mgpu.utils.inline_ptx(
             "mov.b32 $0, $1;", vector.extract(pair, [], [0]), result_types=pair.type.element_type
         )
-        corners, registers = vector.broadcast(pair.type, corner), np.empty_like(index.registers)
+        corners = vector.broadcast(pair.type, corner)
+        registers = np.empty(index.layout.registers_shape(shape), object)
         for place, (band, strip, half) in enumerate(np.ndindex(shape[0] // 64, shape[1] // 8, 2)):
             steps = per_row * (64 * band + 8 * half) + per_column * (8 * strip + np.arange(2))
             constants = ir.DenseElementsAttr.get(steps.astype(np.int32), type=pair.type)
