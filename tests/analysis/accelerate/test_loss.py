@@ -14,6 +14,7 @@ from tests.analysis.accelerate.checks import array, check, on, reasons, replaced
 from tests.support.comparing import assert_close, normal
 from tests.support.meshes import cpu_mesh, place
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 WORDS = 6  # As many as the tokens and the width, so that mixed-up axes still have a shape.
 X, W, BIAS = normal((2, 6, 6), (6, WORDS), (WORDS,))
 LABELS = np.int32([[0, 5, -1, 2, 2, 1], [3, 4, 0, -2, 1, 5]])

@@ -5,6 +5,8 @@ import pytest
 from tests.analysis.accelerate import programs
 from tests.analysis.accelerate.checks import check, reasons, replaced, rewrites
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
 
 def seeds(everywhere, in_all):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= everywhere)) for seed in range(in_all)]
