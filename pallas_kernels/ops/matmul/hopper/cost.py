@@ -24,8 +24,6 @@ _SHORTEST_STEP = 170
 _LAUNCH = 1.8e-6
 _EXTRA_PASS = 1.65e-6
 _CLUSTER_START = 0.3e-6
-_MULTICAST_GAIN = 0.02
-"""Blocks that share their loads of the rhs ask less of L2, which shows in the clock of a card under load."""
 _ATTAINED_BANDWIDTH = 0.915
 _UNEVEN_GROUPS = 1.1
 """The penalty of a ragged tile whose height fits the mean group, and so not the real ones."""
@@ -112,8 +110,7 @@ def _power_for_loads(plan: Plan) -> float:
     straddling = 0 if config.block_n % 64 == 0 else 0.02 if plan.rhs_transposed else 0.05
     # Neighbouring blocks of a ragged product have less in common, so more of their loads miss the cache.
     weight = 0.11 if plan.problem.ragged == "m" else 0.055
-    multicast = _MULTICAST_GAIN * (config.cluster_m > 1 and not plan.problem.ragged)
-    return 1 + weight * of_lhs + 0.038 * of_rhs + 0.1 * of_shared + straddling - multicast
+    return 1 + weight * of_lhs + 0.038 * of_rhs + 0.1 * of_shared + straddling
 
 
 def _other_passes(plan: Plan, chip: Chip) -> float:
