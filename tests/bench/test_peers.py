@@ -55,6 +55,7 @@ def raced(call, *peers, **options):
     return Row(race.run(race.Job(cases.Case("small", "tiny", call, peers), peers, **options), pool.Link()))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the stand-in for PyTorch has no device")
 def test_a_peer_in_pytorch_is_laid_out_checked_and_timed(torch, monkeypatch):
     def add(name, forward, layout=lambda call, inputs: inputs):
         monkeypatch.setitem(matmul_peers.PEERS, name, Peer("", forward, needs="torch", torch_layout=layout))

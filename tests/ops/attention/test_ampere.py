@@ -247,7 +247,7 @@ def test_decoding_reads_a_groups_keys_once_and_fills_the_chip():
 @pytest.mark.parametrize(
     ("x", "reason"),
     [
-        (array(1, 64, 1, 512), "head dims up to 256"),
+        (array(1, 64, 1, 512, dtype=jnp.float32), "head dims up to 256"),
         (array(1, 64, 1, 256, dtype=jnp.float32), "fits in 99 KiB"),
         (array(2**11, 2**12, 2**8, 8), "would have to number"),
     ],

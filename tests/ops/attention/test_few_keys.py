@@ -50,6 +50,15 @@ def test_it_is_as_accurate_as_plain_attention(name):
     case.check("hopper")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == "common-parts" else pytest.mark.slow) for name in CORE | MORE],
+)
+def test_it_lowers(name):
+    function, arguments = (CORE | MORE)[name].program("hopper")
+    assert "few_keys" in offline.lower_for(function, *arguments).as_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("splits", [1, 3])
 def test_no_split_of_the_queries_lets_padding_in(splits):

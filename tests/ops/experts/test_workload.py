@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from pallas_kernels.bench import accuracy
+from pallas_kernels.core.compilation import plain_settings
 from pallas_kernels.core.workload import standard_noise
 from pallas_kernels.dispatch import checks
 from pallas_kernels.dispatch.recording import record
@@ -44,9 +45,9 @@ def test_the_tuner_can_check_and_bucket_each_of_its_products(options):
         assert 192 in choice.problem.bucketed().sizes.values()
         for problem in (choice.problem, choice.problem.bucketed()):
             inputs = checks.sample(problem, jax.random.key(0))
-            outputs = jax.jit(functools.partial(choice.kernel.run, problem, choice.config, choice.chip))(
-                inputs
-            )
+            run = functools.partial(choice.kernel.run, problem, choice.config, choice.chip)
+            with plain_settings(problem):
+                outputs = jax.jit(run)(inputs)
             assert checks.error(problem, inputs, outputs) < 1, problem
             assert checks.error(problem, inputs, {**outputs, "out": outputs["out"][..., ::-1]}) > 1, problem
 

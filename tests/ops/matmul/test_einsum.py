@@ -71,6 +71,7 @@ def test_out_sharding():
     assert_close(got, want)
 
 
+@jax.default_matmul_precision("highest")
 def test_a_quantized_operand():
     x, w = normal((3, 32), (32, 2, 8))
     packed = pk.quantize(w, "int8", (32, 1, 1))

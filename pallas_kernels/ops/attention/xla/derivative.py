@@ -142,7 +142,7 @@ class _Row:
 def _terms(tiling: Tiling, block: Block, softmax: Callable[[jax.Array], jax.Array], tangents: Arrays) -> Sums:
     problem = tiling.problem
     query, key, value = map(block.read, MAIN_OPERANDS)
-    primals, of_primals = {"dots": tiling.dots(query, key)}, {}
+    primals, of_primals = {"dots": tiling.dots_again(query, key)}, {}
     centred = (
         key.astype(tiling.dtype) - block.read("key_centre").astype(tiling.dtype)
         if "key_centre" in block.arrays

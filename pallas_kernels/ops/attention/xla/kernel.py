@@ -38,7 +38,8 @@ class XlaAttention(Kernel[AttentionProblem, Config]):
 
 def ranked(problem: AttentionProblem, chip: Chip, sizes: Sequence[int], most_scores: int) -> list[Config]:
     """The blocks with sides of these `sizes`."""
-    problem = problem.as_ranked()
+    # XLA rounds a product by its shape, and both passes must get the same scores.
+    problem = (problem.forward_pass() if problem.is_backward else problem).as_ranked()
     every = [Config(*blocks) for blocks in itertools.product(sizes, repeat=2)]
     if problem.is_symbolic:
         return sorted(every, key=lambda config: config != _FOR_ANY_SIZE)

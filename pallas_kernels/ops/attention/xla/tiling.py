@@ -106,6 +106,10 @@ class Tiling:
         if name in (*MAIN_OPERANDS, *OUTPUT):
             x = self._zero_past("query_lengths", x).swapaxes(1, 2)
             return _split(x, 2, self.blocking.queries)[:, None]
+        if (
+            name == "bias"
+        ):  # XLA would drop a constant zero, and then fuse the scale as `scores.unfused` forbids.
+            x = lax.optimization_barrier(x)
         x = x[..., None] if name in STATISTICS else x
         for block in (self.blocking.keys, self.blocking.queries):
             x = x[None] if x.shape[3] == 1 else _split(x, 3, block)
@@ -137,6 +141,13 @@ class Tiling:
 
     def dots(self, query: jax.Array, key: jax.Array) -> jax.Array:
         return self._product(query, key, contracted=3)
+
+    def dots_again(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        """With the bits of the forward pass, which for fixed bits takes one sequence at a time."""
+        problem = self.problem
+        if problem.is_symbolic or not problem.has_fixed_bits or problem.queries <= FEW_QUERIES:
+            return self.dots(query, key)
+        return lax.map(lambda own: self.dots(own[0][None], own[1][None])[0], (query, key))
 
     def weigh(self, weights: jax.Array, value: jax.Array) -> jax.Array:
         return self._product(weights, value, contracted=2)

@@ -253,9 +253,8 @@ class _Consumer(_Role):
     def _step(self, work: _Work, head: jax.Array, number: jax.Array, progress: _Progress) -> _Progress:
         problem, scratch, (item, total) = self.problem, self.scratch, progress
         first_row = number * TILE + self.index * WARPGROUP_ROWS
-        block = RegisterBlock(
-            problem, _blocking(problem), self.refs, work.batch, head, first_row, jnp.int32(0)
-        )
+        corner = first_row, 0 * first_row  # Mosaic fails on a slice whose start is a literal.
+        block = RegisterBlock(problem, _blocking(problem), self.refs, work.batch, head, *corner)
         weights, d_scores = self._recompute(work, item, block.prefetched())
         high = d_scores.astype(problem.dtype)
         low = (d_scores - layouts.widen(high)).astype(problem.dtype)
