@@ -75,6 +75,9 @@ class Problem(abc.ABC):
     def inputs(self) -> Specs:
         return dict(self.operands)
 
+    def as_type[P: Problem](self, kind: type[P]) -> P:
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+
     def has(self, operand: str) -> bool:
         return operand in self.inputs
 
@@ -126,6 +129,15 @@ class Problem(abc.ABC):
 
     def transposed(self) -> "Problem":
         """Takes this one's other inputs and its outputs, and gives its `linear_inputs`, all by name."""
+        raise NotImplementedError
+
+    @property
+    def linear_factors(self) -> tuple[str, ...]:
+        """The inputs in each of which its one output, "out", is linear. JAX may then differentiate it."""
+        return ()
+
+    def transposed_by(self, factor: str) -> tuple["Problem", Mapping[str, str]]:
+        """The problem whose "out" is this factor's gradient, and the names that its inputs have here."""
         raise NotImplementedError
 
     @property

@@ -1,6 +1,7 @@
 """Derivatives of the kernels' primitive. It has some only for a problem that is linear in some inputs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -20,6 +21,8 @@ _missing_p.multiple_results = True
 
 
 def jvp(bind: Bind, primals: Any, tangents: Any, *, call: KernelCall) -> tuple[Any, Any]:
+    if call.problem.linear_factors:
+        return _product_rule(bind, primals, tangents, call)
     if not call.problem.linear_inputs:
         _refuse(operation=call.problem.operation)
     outputs = bind(call, *primals)
@@ -35,22 +38,44 @@ def jvp(bind: Bind, primals: Any, tangents: Any, *, call: KernelCall) -> tuple[A
 
 def transpose(bind: Bind, cotangents: Any, *operands: Any, call: KernelCall) -> list[jax.Array | None]:
     inputs = call.name_inputs(operands)
+    if call.problem.linear_factors:
+        return _transpose_product(bind, ad.instantiate_zeros(*cotangents), inputs, call)
     known = {name: x for name, x in inputs.items() if name not in call.problem.linear_inputs}
     known |= dict(zip(call.problem.outputs, map(ad.instantiate_zeros, cotangents), strict=True))
     problem = call.problem.transposed().with_operands(known)
     backward = dataclasses.replace(call, problem=problem)
     found = bind(backward, *sharding.vary_together([known[name] for name in backward.input_names]))
     gradients = dict(zip(problem.outputs, found, strict=True))
-
-    def summed(gradient: jax.Array, like: Any) -> jax.Array:
-        """Over the mapped axes along which the input is shared."""
-        shared = [axis for axis in range(call.mapped_axes) if like.shape[axis] != gradient.shape[axis]]
-        spec = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding)
-        return sharding.like(gradient.sum(shared, keepdims=True), spec)
-
     return [
-        summed(gradients[name], x.aval) if ad.is_undefined_primal(x) else None for name, x in inputs.items()
+        _summed(gradients[name], x.aval) if ad.is_undefined_primal(x) else None for name, x in inputs.items()
     ]
+
+
+def _product_rule(bind: Bind, primals: Any, tangents: Any, call: KernelCall) -> tuple[Any, Any]:
+    inputs = call.name_inputs(primals)
+    moving = {name: x for name, x in call.name_inputs(tangents).items() if not isinstance(x, ad.Zero)}
+    if not moving.keys() <= set(call.problem.linear_factors):
+        _refuse(operation=call.problem.operation)
+    terms = (bind(call, *(inputs | {name: x}).values())[0] for name, x in moving.items())
+    return bind(call, *primals), [functools.reduce(jax.lax.add, terms)]
+
+
+def _transpose_product(
+    bind: Bind, cotangent: jax.Array, inputs: dict[str, Any], call: KernelCall
+) -> list[jax.Array | None]:
+    (factor,) = (name for name, x in inputs.items() if ad.is_undefined_primal(x))
+    problem, sources = call.problem.transposed_by(factor)
+    known = inputs | {"out": cotangent}
+    operands = [known[sources[name]].astype(spec.dtype) for name, spec in problem.operands]
+    (gradient,) = bind(dataclasses.replace(call, problem=problem), *sharding.vary_together(operands))
+    return [_summed(gradient, x.aval) if name == factor else None for name, x in inputs.items()]
+
+
+def _summed(gradient: jax.Array, like: Any) -> jax.Array:
+    """Over the axes along which the input is shared."""
+    shared = [axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]]
+    spec = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding)
+    return sharding.like(gradient.sum(shared, keepdims=True), spec)
 
 
 def _refuse(*_: Any, operation: str, **__: Any) -> NoReturn:

@@ -171,9 +171,6 @@ class AttentionProblem(Problem):
     def is_consistent(self) -> bool:
         return self.inputs["key"].shape[:3] == self.inputs["value"].shape[:3]
 
-    def as_type[P: AttentionProblem](self, kind: type[P]) -> P:
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
-
     def forward_pass(self) -> Self:
         """The pass that gives this one its output and statistics."""
         inputs = {name: self.inputs[name] for name in (*MAIN_OPERANDS, *self.auxiliary_operands)}

@@ -32,6 +32,7 @@ def matmul(
     reduction_order: Any = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -51,6 +52,7 @@ def matmul(
         compute_dtype: a and b, and cotangents, are rounded to it inside the call: bfloat16, float16, float32,
             or float8_e4m3fn with a scale for each block. The result and the gradients keep their dtypes.
         reproducible: a row's result depends neither on the other rows, nor on their number, nor on tuning.
+        forward_mode: makes `jax.jvp` work. The epilogue then runs after the kernel, on the rounded product.
         implementation: "hopper", "ampere", "triton", "tpu" or "xla". None picks one for the device.
         config: knobs by pass ("forward", "lhs_gradient", "rhs_gradient"), as `explain` prints them.
     """
@@ -63,6 +65,7 @@ def matmul(
         reduction_order,
         compute_dtype,
         reproducible,
+        forward_mode,
     )
     lhs, rhs = as_operand("a", a), as_operand("b", b)
     result = result_type(jnp.matmul, lhs, rhs, options)
@@ -84,6 +87,7 @@ def gated_matmul(
     reduction_order: Any = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -101,6 +105,7 @@ def gated_matmul(
         reduction_order,
         compute_dtype,
         reproducible,
+        forward_mode,
     )
     lhs, gate, up = as_operand("x", x), as_operand("w_gate", w_gate), as_operand("w_up", w_up)
     check_gate(gate, up, activation, gate_fn)
@@ -121,6 +126,7 @@ def dot_general(
     reduction_order: Any = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -137,6 +143,7 @@ def dot_general(
         reduction_order,
         compute_dtype,
         reproducible,
+        forward_mode,
     )
     left, right = as_operand("lhs", lhs), as_operand("rhs", rhs)
     reference = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
@@ -158,6 +165,7 @@ def ragged_dot(
     reduction_order: Any = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -182,6 +190,7 @@ def ragged_dot(
         reduction_order,
         compute_dtype,
         reproducible,
+        forward_mode,
     )
     left, right = as_operand("lhs", lhs), as_operand("rhs", rhs)
     if left.ndim != 2 or right.ndim != 3 or left.shape[1] != right.shape[1]:

@@ -28,6 +28,7 @@ from pallas_kernels.dispatch.sharding import align, to_meet, vary_together
 from pallas_kernels.ops.matmul import epilogue, rounding, xla
 from pallas_kernels.ops.matmul.activation import trace_activation
 from pallas_kernels.ops.matmul.contraction import Labels, operands_for, parts_of
+from pallas_kernels.ops.matmul.forward_mode import multiply_unfused
 from pallas_kernels.ops.matmul.gradients import multiply
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.product import is_float8
@@ -48,19 +49,25 @@ class Options:
     """As in JAX, an enum's member or its name."""
     compute_dtype: DTypeLike | None
     reproducible: bool = False
+    forward_mode: bool = False
 
     @property
     def is_plain_jax(self) -> bool:
         """Whether the call bypasses the kernels' primitive, so that it has forward mode."""
-        dtype = checked_compute_dtype(self.compute_dtype, takes_float8=True)
-        needs_kernel = (
-            self.config is not None or self.reproducible or (dtype is not None and is_float8(dtype))
-        )
+        needs_kernel = self._computes_in_float8 or self.config is not None or self.reproducible
         return is_plain_jax(self.implementation) and not needs_kernel
 
+    @property
+    def _computes_in_float8(self) -> bool:
+        dtype = checked_compute_dtype(self.compute_dtype, takes_float8=True)
+        return dtype is not None and is_float8(dtype)
+
     def __post_init__(self) -> None:
-        if not isinstance(self.reproducible, bool):
-            raise TypeError(f"reproducible must be True or False; got {self.reproducible!r}.")
+        for name in ("reproducible", "forward_mode"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}.")
+        if self.forward_mode and self._computes_in_float8:
+            raise ValueError("forward_mode=True takes no 8-bit compute_dtype, whose scales are not linear.")
         order = self.reduction_order
         name = order.name if isinstance(order, enum.Enum) else order
         if name is not None and not (isinstance(name, str) and name == "unordered"):
@@ -249,13 +256,15 @@ def describe(
 
 def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, options: Options) -> jax.Array:
     batched = problem.with_batch_axis(inputs)
+    run = functools.partial(launch, implementation=options.implementation, config=options.config)
     if options.is_plain_jax:
         outputs = _in_plain_jax(*rounding.for_kernel(problem, batched), result.sharding)
+    elif options.forward_mode:
+        outputs = multiply_unfused(*rounding.for_kernel(problem, batched), run)
     else:
         aligned = {
             name: inputs[name] if x is batched[name] else x for name, x in align(problem, batched).items()
         }
-        run = functools.partial(launch, implementation=options.implementation, config=options.config)
         outputs = multiply(problem, run, reverse_only(aligned, "matmul"))
     out = lax.squeeze(outputs["out"], [0])
     return out if jax.typeof(out).sharding.spec == result.sharding.spec else jax.reshard(out, result.sharding)

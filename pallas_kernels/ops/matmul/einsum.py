@@ -31,20 +31,23 @@ def einsum(
     reduction_order: Any = None,
     compute_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
     implementation: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
     """A drop-in for `jnp.einsum`, as in `nnx.Einsum(..., einsum_op=pk.einsum)`.
 
     JAX plans the contractions, and each one runs as `dot_general`. In a single product without sums or
-    diagonals of one operand, either operand may be `Quantized`. The last five arguments are those of
+    diagonals of one operand, either operand may be `Quantized`. The last six arguments are those of
     `matmul`, and apply to every product.
     """
     # They are checked here, since some subscripts have no product.
-    Options(None, None, None, implementation, config, reduction_order, compute_dtype, reproducible)
+    Options(
+        None, None, None, implementation, config, reduction_order, compute_dtype, reproducible, forward_mode
+    )
     check_implementation(implementation)
     dtype = checked_compute_dtype(compute_dtype, takes_float8=True)
-    product = _Product(dtype, reproducible, implementation, repr(config), copy.deepcopy(config))
+    product = _Product(dtype, reproducible, forward_mode, implementation, repr(config), copy.deepcopy(config))
     planned = functools.partial(
         jnp.einsum,
         out=out,
@@ -64,6 +67,7 @@ class _Product:
 
     compute_dtype: Any
     reproducible: bool
+    forward_mode: bool
     implementation: str | None
     config_text: str
     config: Config | None = dataclasses.field(compare=False)
@@ -74,6 +78,7 @@ class _Product:
             **kwargs,
             compute_dtype=self.compute_dtype,
             reproducible=self.reproducible,
+            forward_mode=self.forward_mode,
             implementation=self.implementation,
             config=self.config,
         )

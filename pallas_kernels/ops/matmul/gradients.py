@@ -16,7 +16,7 @@ from pallas_kernels.dispatch import sharding
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.reverse_only import reverse_only
 from pallas_kernels.ops.matmul import epilogue, rounding
-from pallas_kernels.ops.matmul.contraction import BIAS_OF, GROUPING, ROWS_OF, Labels, gather, parts_of
+from pallas_kernels.ops.matmul.contraction import BIAS_OF, GROUPING, ROWS_OF, gather, parts_of
 from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem
 from pallas_kernels.ops.matmul.rounding import Launch
 
@@ -107,7 +107,7 @@ def pull_back(
                 # Otherwise XLA writes it to memory in float32, for the sum that gives the bias's gradient.
                 d_product = lax.optimization_barrier(d_product.astype(_summed_dtype(problem)))
             gradients[bias] = d_product
-        d_product = d_product.astype(_gradient_dtype(problem))
+        d_product = d_product.astype(gradient_dtype(problem))
         targets = [target for target in ("lhs", name) if target in wanted]
         for target, copy in rounding.cotangent_copies(problem, d_product, arrays, targets, launch).items():
             other, so_far = name if target == "lhs" else "lhs", gradients.get(target)
@@ -130,7 +130,7 @@ def sum_by_group(
     problem: MatmulProblem, launch: Launch, saved: Arrays, rows: jax.Array, weights: jax.Array | None = None
 ) -> jax.Array:
     """Each group's sum of its `rows` [batch, m, n], in float32 or wider, as one more product."""
-    dtype = _gradient_dtype(problem)
+    dtype = gradient_dtype(problem)
     if weights is None:
         weights = jnp.ones_like(rows, shape=(*rows.shape[:-1], 1))
     else:  # A second column costs nothing, and holds what rounding takes from the first.
@@ -173,7 +173,7 @@ def _summed_dtype(problem: MatmulProblem) -> jnp.dtype:
     return problem.out_dtype if problem.out_dtype.itemsize > 1 else problem.kept_dtype
 
 
-def _gradient_dtype(problem: MatmulProblem) -> jnp.dtype:
+def gradient_dtype(problem: MatmulProblem) -> jnp.dtype:
     """The dtype in which the backward pass multiplies."""
     if problem.compute_dtype is not None:  # FP8 copies are made from bfloat16.
         return jnp.dtype(jnp.bfloat16) if problem.computes_in_float8 else problem.compute_dtype
@@ -194,9 +194,7 @@ def _factor_gradient(
     sources: Sources,
 ) -> jax.Array:
     """The product of `d_product` and the factor `other` that has the axes of the factor `target`."""
-    out_axes, other_axes = problem.labels(target), problem.labels(other)
-    # The result's last axis must come from the right-hand factor, or the result would need transposing.
-    other_side, own_side = ("rhs", "lhs") if out_axes[-1] in other_axes else ("lhs", "rhs")
+    own_side, other_side = gradient_sides(problem, target, other)
     blocks = {own_side: None, other_side: rounding.kept_block(problem, other)}
     if isinstance(d_product, Quantized):
         inputs = {own_side: d_product.values, f"{own_side}_scale": d_product.scale}
@@ -209,20 +207,7 @@ def _factor_gradient(
     inputs |= {name: saved[name] for name in GROUPING if name in saved}
     if addend is not None:
         inputs["residual"] = addend
-    axes: dict[str, Labels] = {own_side: problem.out_axes, other_side: other_axes}
-    gradient = MatmulProblem(
-        operands=describe_operands(inputs),
-        pass_name=MatmulPass.LHS_GRADIENT if target == "lhs" else MatmulPass.RHS_GRADIENT,
-        lhs_axes=axes["lhs"],
-        rhs_axes=axes["rhs"],
-        out_axes=out_axes,
-        out_dtype=problem.inputs[target].dtype,
-        precision=problem.precision,
-        compute_dtype=None if problem.computes_in_float8 else problem.compute_dtype,
-        ragged=problem.ragged,
-        lhs_block=blocks["lhs"],
-        rhs_block=blocks["rhs"],
-    )
+    gradient = gradient_problem(problem, target, other, inputs, blocks)
     if _needs_two_parts(problem):
         both = _in_two_parts(gradient, launch, inputs | {other_side: saved[other]}, own_side)
         return both if addend is None else both + addend
@@ -233,12 +218,39 @@ def _factor_gradient(
     return _product(gradient.with_operands(inputs), launch, inputs)
 
 
+def gradient_sides(problem: MatmulProblem, target: str, other: str) -> tuple[str, str]:
+    """The sides that the cotangent and the factor `other` take in the gradient of `target`."""
+    # The result's last axis must come from the right-hand factor, or the result would need transposing.
+    return ("lhs", "rhs") if problem.labels(target)[-1] in problem.labels(other) else ("rhs", "lhs")
+
+
+def gradient_problem(
+    problem: MatmulProblem, target: str, other: str, inputs: Any, blocks: Mapping[str, tuple[int, ...] | None]
+) -> MatmulProblem:
+    """`inputs` and `blocks` go by `gradient_sides`."""
+    sides = gradient_sides(problem, target, other)
+    axes = dict(zip(sides, (problem.out_axes, problem.labels(other)), strict=True))
+    return type(problem)(
+        operands=describe_operands(inputs),
+        pass_name=MatmulPass.LHS_GRADIENT if target == "lhs" else MatmulPass.RHS_GRADIENT,
+        lhs_axes=axes["lhs"],
+        rhs_axes=axes["rhs"],
+        out_axes=problem.labels(target),
+        out_dtype=problem.inputs[target].dtype,
+        precision=problem.precision,
+        compute_dtype=None if problem.computes_in_float8 else problem.compute_dtype,
+        ragged=problem.ragged,
+        lhs_block=blocks.get("lhs"),
+        rhs_block=blocks.get("rhs"),
+    )
+
+
 def _product(problem: MatmulProblem, launch: Launch, inputs: Arrays) -> jax.Array:
     return multiply(problem, launch, reverse_only(sharding.align(problem, inputs), "matmul"))["out"]
 
 
 def _needs_two_parts(problem: MatmulProblem) -> bool:
-    is_widened = problem.kept_dtype == jnp.bfloat16 and _gradient_dtype(problem) == jnp.float32
+    is_widened = problem.kept_dtype == jnp.bfloat16 and gradient_dtype(problem) == jnp.float32
     return bool(problem.ragged) and is_widened and problem.precision is None and problem.compute_dtype is None
 
 

@@ -20,6 +20,7 @@ MATMUL = Operation(
     },
     checkpoint_family="matmul",
     other_derivatives="pass implementation='xla', with no config, no reproducible and no 8-bit compute_dtype",
+    forward_mode="Each product but expert_mlp also has it on the kernels, with forward_mode=True.",
     sample=reference.sample,
     error=reference.error,
     workload=workload.Matmul,

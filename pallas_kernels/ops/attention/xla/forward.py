@@ -70,8 +70,8 @@ def _absorb(tiling: Tiling, softmax: OnlineSoftmax, block: Block, state: State) 
         return rows, weighted * rescale + tiling.weigh(scores.drop(problem, block, weights), value)
     if tiling.narrows:  # Without the barrier, XLA stores the weights in float32 too.
         weights = lax.optimization_barrier(weights.astype(problem.dtype))
-        rows = rows._replace(rounded_sum=rows.rounded_sum + softmax.layout.sum(softmax.layout.widen(weights)))
-        return rows, weighted * rescale + tiling.weigh(weights, value)
+        rounded_sum = rows.rounded_sum + softmax.layout.sum(softmax.layout.widen(weights))
+        return rows._replace(rounded_sum=rounded_sum), weighted * rescale + tiling.weigh(weights, value)
     # Only the product knows how it rounds the weights on this chip, so it sums them too.
     update = tiling.weigh(weights, jnp.pad(value, [(0, 0)] * 3 + [(0, _ONES)], constant_values=1))
     rows = rows._replace(rounded_sum=rows.rounded_sum + update[..., -1:])
