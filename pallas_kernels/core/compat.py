@@ -319,3 +319,24 @@ def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def is_staging() -> bool:
     """Whether primitives are being collected into a program, as under `jit`, and not run one by one."""
     return jax.extend.core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+
+
+def on_profiler_stop(callback: Callable[[], None]) -> None:
+    """Calls it whenever a `jax.profiler` trace ends."""
+    from jax._src import profiler
+
+    state: Any = profiler._profile_state
+    reset = state.reset
+
+    def call_and_reset() -> None:
+        callback()
+        reset()
+
+    state.reset = call_and_reset
+
+
+def has_profiler_server() -> bool:
+    """Whether `jax.profiler.start_server` lets another program take a trace at any time."""
+    from jax._src import profiler
+
+    return profiler._profiler_server is not None

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_kernels.core import compat
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.notices import warn_once
 
@@ -85,10 +87,17 @@ class Clock:
         time.sleep(min(self.rest_seconds, REST_PER_WORK * calls * watch.median / 1e6))
 
 
+_was_profiled = threading.Event()
+"""CUPTI then reports dropped records for good, and Mosaic's callback throws where nothing can catch it."""
+compat.on_profiler_stop(_was_profiled.set)
+
+
 def _launches(watch: Stopwatch, calls: int) -> list[list[tuple[str, float]]]:
     """The kernels of each call, with their milliseconds."""
     from jax.experimental.mosaic.gpu import profiler
 
+    if _was_profiled.is_set() or compat.has_profiler_server():
+        raise RuntimeError("after a trace by JAX's profiler, it would abort the process")
     # Detaching CUPTI after every burst would take longer than the burst.
     measure = profiler.Cupti(finalize=False).measure(watch, aggregate=False, iterations=calls)
     try:

@@ -309,3 +309,26 @@ def test_is_staging():
     for transformed in (fn, jax.grad(fn), jax.jit(fn), jax.jit(jax.grad(fn))):
         transformed(ONE)
     assert seen == [False, False, True, True]
+
+
+def test_on_profiler_stop(tmp_path, monkeypatch):
+    from jax._src import profiler
+
+    monkeypatch.setattr(profiler, "_profile_state", type(profiler._profile_state)())
+    stops = []
+    compat.on_profiler_stop(lambda: stops.append(None))
+    for count in range(2):
+        with jax.profiler.trace(tmp_path):
+            assert len(stops) == count
+    assert len(stops) == 2
+
+
+def test_has_profiler_server(monkeypatch):
+    from jax._src import profiler
+
+    monkeypatch.setattr(profiler._profiler, "start_server", lambda *_: object())
+    assert not compat.has_profiler_server()
+    jax.profiler.start_server(0)
+    assert compat.has_profiler_server()
+    jax.profiler.stop_server()
+    assert not compat.has_profiler_server()

@@ -1,9 +1,8 @@
-import contextlib
 import itertools
+import subprocess
+import sys
 import types
 
-import jax
-import jax.numpy as jnp
 import pytest
 from jax.experimental.mosaic.gpu import profiler
 
@@ -65,10 +64,31 @@ def test_calls_whose_kernels_run_in_a_changing_order_are_timed(monkeypatch):
     assert watch.by_kernel == {"dq": [2.0] * 3, "dkv": [3.0] * 3}
 
 
+def run(program):
+    """A trace changes its process for good."""
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    return child
+
+
+def test_cupti_is_left_alone_once_jaxs_profiler_has_run(tmp_path):
+    program = f"""
+import jax, pallas_kernels
+from pallas_kernels.tuner import timing
+with jax.profiler.trace({str(tmp_path)!r}):
+    pass
+assert timing.clock_for("cuda").name == "wall clock"
+"""
+    assert "would abort the process" in run(program).stderr
+
+
 @pytest.mark.gpu
 def test_a_search_works_before_during_and_after_a_profilers_trace(tmp_path):
-    kernel = pk.autotune([1, 2])(lambda x, config: x * config / config + 1)
-    for tracing in (contextlib.nullcontext(), jax.profiler.trace(tmp_path), contextlib.nullcontext()):
-        with tracing:
-            (outcome,) = pk.tune(kernel, jnp.ones(1024), force=True).outcomes
-        assert outcome.status == "tuned", outcome.explanation
+    run(f"""
+import contextlib, jax, pallas_kernels as pk
+kernel = pk.autotune([1, 2])(lambda x, config: x * config / config + 1)
+for tracing in (contextlib.nullcontext(), jax.profiler.trace({str(tmp_path)!r}), contextlib.nullcontext()):
+    with tracing:
+        (outcome,) = pk.tune(kernel, jax.numpy.ones(1024), force=True).outcomes
+    assert outcome.status == "tuned", outcome.explanation
+""")
