@@ -164,7 +164,7 @@ def _loop(
     rows = max(tile, WARPGROUP_ROWS)
     dense = sum(x.dtype.itemsize for x in problem.auxiliary_operands.values() if 1 not in x.shape[2:4])
     # Registers: for the scores, their narrow copy, what options keep, and float32's parts.
-    keeps_slopes = problem.is_backward * (bool(problem.soft_cap) + bool(problem.score_mod))
+    keeps_slopes = problem.is_backward * (bool(problem.soft_cap) / 4 + bool(problem.score_mod))
     per_score = matrices + 0.25 + dense / 4 + keeps_slopes / 2 + 2.5 * (algorithm.parts > 1)
     # A warp reads all of a right operand, however few rows it has, and its left operand at every step.
     reading = 1 + WARPGROUP_ROWS * warpgroups / rows / 2 + WARP_ROWS / block / 2
