@@ -274,7 +274,9 @@ class _Consumer(_Role):
     ) -> _State:
         first_full = first
         if most_partial_blocks(self.problem, self.config.blocking) > 1:
-            first_full = jnp.clip(work.visits.partial, first, end)
+            first_full = jnp.maximum(work.visits.partial, first)
+            if keys_between_promotions(self.problem):
+                first_full = jnp.minimum(first_full, end)
             masked_step = functools.partial(self._step, number, work, partial=True)
             state = lax.fori_loop(first, first_full, masked_step, state)
         return lax.fori_loop(
