@@ -1,5 +1,6 @@
 """The arguments `precision`, read as `lax.dot_general` reads it, and `compute_dtype`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,13 @@ FLOAT8_ALGORITHMS = (_PRESETS.ANY_F8_ANY_F8_F32, _PRESETS.ANY_F8_ANY_F8_ANY, *FA
 
 def canonical_precision(precision: lax.PrecisionLike) -> Any:
     """What `lax.dot` makes of `precision` and `jax.default_matmul_precision`; None for the default."""
+    hashable: Any = tuple(precision) if isinstance(precision, list) else precision
+    return _traced_precision(hashable, jax.config.jax_default_matmul_precision)
+
+
+@functools.cache
+def _traced_precision(precision: Any, default: Any) -> Any:
+    """JAX reads the `default` itself."""
     matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
     traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(matrix)
     canonical = next(step.params["precision"] for step in traced.eqns if "precision" in step.params)

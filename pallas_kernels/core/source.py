@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ class Source:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._paths = [path for path in root.rglob("*.py") if path.stem.isidentifier()]
+        self._names = list(map(str, self._paths))
         self._imported = self._stamps()
 
     def digest(self) -> str | None:
@@ -28,7 +30,7 @@ class Source:
 
     def _stamps(self) -> list[tuple[int, int]]:
         try:
-            return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self._paths)]
+            return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self._names)]
         except OSError:
             return []
 

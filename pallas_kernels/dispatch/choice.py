@@ -143,8 +143,8 @@ def summary(problem: Problem) -> str:
 
 def _candidates(problem: Problem, chip: Chip, backend: Backend | None) -> list[_Candidate]:
     chip, found = _chip_for(backend, chip), []
-    for kernel in registry.kernels(problem.operation, backend):
-        priority = kernel.priority(problem, chip) if kernel.backend.runs_on(chip) else None
+    for kernel in registry.kernels(problem.operation, backend, on=chip):
+        priority = kernel.priority(problem, chip)
         if priority is not None and (backend or priority != Priority.ON_REQUEST):
             found.append(_Candidate(kernel, priority, kernel.refusal(problem, chip)))
     return sorted(found, key=lambda candidate: candidate.priority)

@@ -4,6 +4,7 @@ Once those are on disk, cost models are most of what a restarted program would s
 """
 
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -52,4 +53,5 @@ def _encode(configs: Sequence[Any]) -> bytes:
 
 
 def _decode(entry: bytes) -> tuple[Any, ...]:
-    return tuple(_classes(module)[name](**knobs) for module, name, knobs in json.loads(entry))
+    classes = functools.cache(_classes)
+    return tuple(classes(module)[name](**knobs) for module, name, knobs in json.loads(entry))

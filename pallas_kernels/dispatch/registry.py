@@ -8,6 +8,7 @@ from absl import logging
 
 from pallas_kernels.core import compat
 from pallas_kernels.core.backend import XLA, Backend
+from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel
 from pallas_kernels.core.operation import Operation
 from pallas_kernels.core.peer import Peer
@@ -55,10 +56,13 @@ def is_plain_jax(implementation: Any) -> bool:
     return backend_named(implementation) is XLA
 
 
-def kernels(operation: str, backend: Backend | None = None) -> tuple[Kernel[Any, Any], ...]:
-    """An operation's kernels for one backend or for all, imported on first use."""
+def kernels(
+    operation: str, backend: Backend | None = None, *, on: Chip | None = None
+) -> tuple[Kernel[Any, Any], ...]:
+    """An operation's kernels for one backend or all, imported on first use, and only for the chip `on`."""
     listed = OPERATIONS[operation].kernels
-    paths = [path for each in listed if backend in (None, each) for path in listed[each]]
+    wanted = [each for each in listed if backend in (None, each) and (on is None or each.runs_on(on))]
+    paths = [path for each in wanted for path in listed[each]]
     return tuple(kernel for path in paths if (kernel := _load(path)) is not None)
 
 

@@ -171,12 +171,12 @@ class Contraction(Problem):
     def k(self) -> int:
         return self.extent("k")
 
-    @property
+    @functools.cached_property
     def lhs_transposed(self) -> bool:
         """Whether lhs is stored as [k, m]."""
         return self._minor_role(self.lhs_axes) == "m"
 
-    @property
+    @functools.cached_property
     def rhs_transposed(self) -> bool:
         """Whether rhs is stored as [n, k]."""
         return self._minor_role(self.rhs_axes) == "k"

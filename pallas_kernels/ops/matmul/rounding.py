@@ -91,7 +91,10 @@ def _factor_block(problem: MatmulProblem, factor: str, cuts: dict[str, _Cut]) ->
 
 def _without_compute_dtype(problem: MatmulProblem, rounded: Arrays) -> MatmulProblem:
     blocks: dict[str, Any] = {f"{name}_block": _factor_block(problem, name, _FORWARD) for name in _FORWARD}
-    specs = jax.eval_shape(problem.with_batch_axis, dict(rounded))
+    specs = {
+        name: jax.ShapeDtypeStruct((1, *x.shape)[-len(problem.labels(name)) :], x.dtype)
+        for name, x in rounded.items()
+    }
     return dataclasses.replace(problem, compute_dtype=None, **blocks).with_operands(specs)
 
 
