@@ -76,7 +76,9 @@ class Problem(abc.ABC):
         return dict(self.operands)
 
     def as_type[P: Problem](self, kind: type[P]) -> P:
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+        """With the fields that both types have."""
+        shared = kind.__dataclass_fields__.keys() & (field.name for field in dataclasses.fields(self))
+        return kind(**{name: getattr(self, name) for name in shared})
 
     def has(self, operand: str) -> bool:
         return operand in self.inputs

@@ -66,7 +66,7 @@ def _transpose_product(
     (factor,) = (name for name, x in inputs.items() if ad.is_undefined_primal(x))
     problem, sources = call.problem.transposed_by(factor)
     known = inputs | {"out": cotangent}
-    operands = [known[sources[name]].astype(spec.dtype) for name, spec in problem.operands]
+    operands = [known[sources[name]] for name, _ in problem.operands]
     (gradient,) = bind(dataclasses.replace(call, problem=problem), *sharding.vary_together(operands))
     return [_summed(gradient, x.aval) if name == factor else None for name, x in inputs.items()]
 

@@ -260,7 +260,7 @@ def _run(problem: MatmulProblem, inputs: dict[str, jax.Array], result: Any, opti
     if options.is_plain_jax:
         outputs = _in_plain_jax(*rounding.for_kernel(problem, batched), result.sharding)
     elif options.forward_mode:
-        outputs = multiply_unfused(*rounding.for_kernel(problem, batched), run)
+        outputs = multiply_unfused(problem, batched, run)
     else:
         aligned = {
             name: inputs[name] if x is batched[name] else x for name, x in align(problem, batched).items()

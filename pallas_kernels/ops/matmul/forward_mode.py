@@ -2,43 +2,76 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from pallas_kernels.core.composite import Composite, Device
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.dispatch import sharding
 from pallas_kernels.dispatch.checkpoint import keepable
-from pallas_kernels.ops.matmul import epilogue
+from pallas_kernels.ops.matmul import epilogue, gradients, rounding
 from pallas_kernels.ops.matmul.contraction import GROUPING, operands_for, parts_of
-from pallas_kernels.ops.matmul.gradients import gradient_dtype, gradient_problem, gradient_sides
 from pallas_kernels.ops.matmul.problem import MatmulProblem
-from pallas_kernels.ops.matmul.rounding import Launch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BareProduct(MatmulProblem):
+class BareProduct(MatmulProblem, Composite):
+    """It rounds its factors itself. After a cast ahead of it, JAX would round their gradients too."""
+
+    joint_label: ClassVar[str] = ""
+
+    gradient_dtype: jnp.dtype | None = None
+    """The `compute_dtype` of its gradients, where that is not its own."""
+    splits_cotangent: bool = False
+    split_factor: str | None = None
+    """The one that is multiplied as `gradients.in_two_parts` does."""
+
     @property
     def linear_factors(self) -> tuple[str, ...]:
         return tuple(name for name in ("lhs", "rhs") if self.block(name) is None)
 
-    def transposed_by(self, factor: str) -> tuple[MatmulProblem, Mapping[str, str]]:
+    def transposed_by(self, factor: str) -> tuple[Self, Mapping[str, str]]:
         other = "rhs" if factor == "lhs" else "lhs"
-        own_side, other_side = gradient_sides(self, factor, other)
+        own_side, other_side = gradients.gradient_sides(self, factor, other)
         sources = {own_side: "out", **{name: name for name in GROUPING}}
         sources |= dict(zip(parts_of(other_side), parts_of(other), strict=True))
         known = {**self.inputs, **self.outputs}
         specs = {name: known[source] for name, source in sources.items() if source in known}
-        for side in (own_side,) if self.block(other) else (own_side, other_side):
-            specs[side] = specs[side].update(dtype=gradient_dtype(self))
-        return gradient_problem(self, factor, other, specs, {other_side: self.block(other)}), sources
+        gradient = gradients.gradient_problem(self, factor, other, specs, {other_side: self.block(other)})
+        return dataclasses.replace(
+            gradient.as_type(type(self)),
+            compute_dtype=self.compute_dtype if self.gradient_dtype is None else self.gradient_dtype,
+            split_factor=own_side if self.splits_cotangent else None,
+        ), sources
+
+    def compose(self, inputs: Arrays, device: Device) -> Arrays:
+        def product(problem: MatmulProblem, inputs: Arrays) -> jax.Array:
+            if not device.joint_axes:
+                return device.run(problem, inputs)["out"]
+            return problem.around_sum(inputs, device.run, lambda x: lax.psum(x, device.joint_axes))["out"]
+
+        problem = self.as_type(MatmulProblem)
+        if self.split_factor is None:
+            return {"out": product(*rounding.for_kernel(problem, inputs))}
+        both = gradients.in_two_parts(
+            dataclasses.replace(problem, compute_dtype=None), product, inputs, self.split_factor
+        )
+        return {"out": both.astype(self.out_dtype)}
 
 
-def multiply_unfused(problem: MatmulProblem, inputs: Arrays, launch: Launch) -> Arrays:
+def multiply_unfused(problem: MatmulProblem, inputs: Arrays, launch: rounding.Launch) -> Arrays:
     """As in plain JAX, the epilogue gets a rounded product, unless that could overflow ahead of it."""
     is_narrow = problem.out_dtype.itemsize == 1 or problem.out_dtype == jnp.float16
-    dtype = problem.accumulator_dtype if is_narrow and problem.has_epilogue else problem.out_dtype
-    plain = dataclasses.replace(problem, activation=None, out_dtype=dtype).as_type(BareProduct)
+    plain = dataclasses.replace(
+        problem.as_type(BareProduct),
+        activation=None,
+        out_dtype=problem.accumulator_dtype if is_narrow and problem.has_epilogue else problem.out_dtype,
+        gradient_dtype=gradients.gradient_dtype(problem),
+        splits_cotangent=gradients.needs_two_parts(problem),
+    )
 
     def product(rhs: str) -> jax.Array:
         own = operands_for(rhs, inputs)

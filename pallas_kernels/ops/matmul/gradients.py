@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -147,8 +147,8 @@ def sum_by_group(
         precision=problem.precision,
         ragged=problem.ragged,
     )
-    is_split = _needs_two_parts(problem)
-    found = _in_two_parts(sums, launch, inputs, "rhs") if is_split else _product(sums, launch, inputs)
+    product = functools.partial(_product, launch)
+    found = in_two_parts(sums, product, inputs, "rhs") if needs_two_parts(problem) else product(sums, inputs)
     return found.sum(2, keepdims=True)
 
 
@@ -208,14 +208,15 @@ def _factor_gradient(
     if addend is not None:
         inputs["residual"] = addend
     gradient = gradient_problem(problem, target, other, inputs, blocks)
-    if _needs_two_parts(problem):
-        both = _in_two_parts(gradient, launch, inputs | {other_side: saved[other]}, own_side)
+    product = functools.partial(_product, launch)
+    if needs_two_parts(problem):
+        both = in_two_parts(gradient, product, inputs | {other_side: saved[other]}, own_side)
         return both if addend is None else both + addend
     for side, name in ((own_side, "out"), (other_side, other)):
         if name in sources and blocks[side] is None:
             source, rows = sources[name]
             inputs |= {side: source[None].astype(inputs[side].dtype), ROWS_OF[side]: rows[None]}
-    return _product(gradient.with_operands(inputs), launch, inputs)
+    return product(gradient.with_operands(inputs), inputs)
 
 
 def gradient_sides(problem: MatmulProblem, target: str, other: str) -> tuple[str, str]:
@@ -230,7 +231,7 @@ def gradient_problem(
     """`inputs` and `blocks` go by `gradient_sides`."""
     sides = gradient_sides(problem, target, other)
     axes = dict(zip(sides, (problem.out_axes, problem.labels(other)), strict=True))
-    return type(problem)(
+    return MatmulProblem(
         operands=describe_operands(inputs),
         pass_name=MatmulPass.LHS_GRADIENT if target == "lhs" else MatmulPass.RHS_GRADIENT,
         lhs_axes=axes["lhs"],
@@ -245,11 +246,11 @@ def gradient_problem(
     )
 
 
-def _product(problem: MatmulProblem, launch: Launch, inputs: Arrays) -> jax.Array:
+def _product(launch: Launch, problem: MatmulProblem, inputs: Arrays) -> jax.Array:
     return multiply(problem, launch, reverse_only(sharding.align(problem, inputs), "matmul"))["out"]
 
 
-def _needs_two_parts(problem: MatmulProblem) -> bool:
+def needs_two_parts(problem: MatmulProblem) -> bool:
     is_widened = problem.kept_dtype == jnp.bfloat16 and gradient_dtype(problem) == jnp.float32
     return bool(problem.ragged) and is_widened and problem.precision is None and problem.compute_dtype is None
 
@@ -260,7 +261,9 @@ def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return high, x - high
 
 
-def _in_two_parts(problem: MatmulProblem, launch: Launch, inputs: Arrays, wide: str) -> jax.Array:
+def in_two_parts(
+    problem: MatmulProblem, product: Callable[[MatmulProblem, Arrays], jax.Array], inputs: Arrays, wide: str
+) -> jax.Array:
     """Multiplies the float32 factor `wide` as two of bfloat16, which keep more of it than TF32 would.
 
     The fast ragged kernels need 16 bits, and no expert has to be copied to float32.
@@ -269,7 +272,7 @@ def _in_two_parts(problem: MatmulProblem, launch: Launch, inputs: Arrays, wide: 
     narrow |= {name: inputs[name].astype(jnp.bfloat16) for name in ("lhs", "rhs") if not problem.block(name)}
     problem = dataclasses.replace(problem, out_dtype=inputs[wide].dtype).with_operands(narrow)
     parts = (x.astype(jnp.bfloat16) for x in _split(inputs[wide]))
-    first, second = (_product(problem, launch, narrow | {wide: x}) for x in parts)
+    first, second = (product(problem, narrow | {wide: x}) for x in parts)
     return first + second
 
 

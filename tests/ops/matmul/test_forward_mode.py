@@ -72,6 +72,43 @@ def test_all_five_products_run_on_hopper():
     }
 
 
+@pytest.mark.parametrize("size", [16.0, 2.0**-20])
+def test_a_master_weights_gradient_is_not_rounded_to_the_compute_dtype(size):
+    def loss(w):
+        product = pk.matmul(jnp.full((512, 8), size), w, compute_dtype="float16", forward_mode=True)
+        return size * product.sum()
+
+    assert (jax.grad(loss)(jnp.full((8, 8), 1 / 16)) == 512 * size**2).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("matmul", "float32", {"compute_dtype": "bfloat16"}),
+        ("matmul", "float16", {"activation": jax.nn.gelu}),
+        ("ragged_dot", "float32", {"compute_dtype": "bfloat16"}),
+        ("ragged_dot", "bfloat16", {"preferred_element_type": "float32"}),
+    ],
+)
+def test_the_gradients_keep_their_16_bit_kernels(name, dtype, options):
+    sizes = [np.int32([512, 512])] * (name == "ragged_dot")
+    x, w = array(1024, 512, dtype=dtype), array(*[2] * len(sizes), 512, 512, dtype=dtype)
+    step = with_gradients(lambda x, w: getattr(pk, name)(x, w, *sizes, forward_mode=True, **options))
+    with offline.pretending("H100"):
+        assert [call.implementation for call in pk.explain(step, x, w)] == ["hopper"] * 3
+
+
+def test_a_ragged_products_float32_cotangent_keeps_its_digits():
+    """The cotangents of the two rows cancel but for what bfloat16 would round away."""
+    x, w = jnp.ones((2, 8), jnp.bfloat16), jnp.ones((1, 8, 8), jnp.bfloat16)
+
+    def loss(w):
+        out = pk.ragged_dot(x, w, np.int32([2]), preferred_element_type="float32", forward_mode=True)
+        return (out * np.float32([[1 + 2**-12], [-1]])).sum()
+
+    assert (jax.grad(loss)(w) == 2**-12).all()
+
+
 @pytest.mark.usefixtures("on_the_cpu")
 def test_a_quantized_weight_is_frozen():
     x, w = normal((3, 32), (32, 8))
