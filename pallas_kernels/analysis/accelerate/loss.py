@@ -79,7 +79,9 @@ class CrossEntropy(Product):
         is_nan = ~(is_inside & is_selected) & ~jnp.isfinite(weights)
         loss += jnp.where(is_nan.any(), math.nan, 0)
         if self.outside == "nan":
-            loss += (weights * jnp.where(is_selected & ~is_inside, math.nan, 0).astype(weights.dtype)).sum()
+            is_filled = is_selected & ~is_inside
+            fill = jnp.where(is_filled, math.nan, 0).astype(weights.dtype)
+            loss += (jnp.where(is_filled, weights, 0) * fill).sum()
         return (loss * self.factor).astype(self.result_dtype).reshape(self.result_shape)
 
     def _weighted_sum(self, inputs: Arrays, weights: jax.Array, options: Options) -> jax.Array:

@@ -106,6 +106,12 @@ def test_a_label_outside_the_vocabulary_still_gives_nan_and_the_same_gradient(na
     assert np.isnan(fn(*args)) and replaced(check(fn, *args), "loss")
 
 
+def test_an_infinite_weight_still_gives_an_infinite_loss():
+    weights = np.where(LABELS == 5, np.float32(np.inf), np.float32(1))
+    fast = pk.accelerate(lambda x, w: (plain(x, w, LABELS) * weights).sum(), implementation="xla")
+    assert jax.jit(fast)(X, W) == np.inf
+
+
 def test_a_mean_of_no_tokens_is_still_nan():
     def fn(x, w, mask):
         return (jnp.where(mask, plain(x, w, LABELS), 0).sum(1) / mask.sum(1)).mean()
