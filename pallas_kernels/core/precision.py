@@ -1,6 +1,7 @@
 """The arguments `precision`, read as `lax.dot_general` reads it, and `compute_dtype`."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -15,8 +16,8 @@ FLOAT8_ALGORITHMS = (_PRESETS.ANY_F8_ANY_F8_F32, _PRESETS.ANY_F8_ANY_F8_ANY, *FA
 
 def canonical_precision(precision: lax.PrecisionLike) -> Any:
     """What `lax.dot` makes of `precision` and `jax.default_matmul_precision`; None for the default."""
-    hashable: Any = tuple(precision) if isinstance(precision, list) else precision
-    return _traced_precision(hashable, jax.config.jax_default_matmul_precision)
+    trace: Any = _traced_precision if isinstance(precision, Hashable) else _traced_precision.__wrapped__
+    return trace(precision, jax.config.jax_default_matmul_precision)
 
 
 @functools.cache

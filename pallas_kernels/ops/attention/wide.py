@@ -38,10 +38,12 @@ _MOST_SCORES = 2**26
 class WideAttention(Kernel[AttentionProblem, Config]):
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         is_wide = max(problem.dim, problem.value_dim) > WIDEST_FUSED_HEAD
-        return Priority.NATIVE if is_wide and problem.queries > FEW_QUERIES else None
+        return Priority.NATIVE if is_wide else None
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         past = f"past head dim {WIDEST_FUSED_HEAD}"
+        if problem.queries <= FEW_QUERIES:
+            return f"{past} it takes more than {FEW_QUERIES} queries, not {problem.queries}"
         if problem.dtype not in (jnp.bfloat16, jnp.float16):
             return f"{past} it takes bfloat16 and float16, not {problem.dtype}"
         if lookups.learned(problem) or (problem.score_mod and not problem.score_mod.in_kernel):

@@ -50,6 +50,11 @@ def test_a_table_is_refused_with_the_reason():
         offline.lower_for(*step)
 
 
+def test_few_queries_are_refused_with_the_reason():
+    with pytest.raises(ValueError, match="past head dim 256 it takes more than 16 queries, not 16"):
+        offline.lower_for(*training_step(16, heads=4, dim=512, implementation="hopper"))
+
+
 @pytest.mark.slow
 @pytest.mark.cuda_plugin
 def test_memory_is_linear_in_the_length():
