@@ -1,4 +1,4 @@
-"""Writes the table of options by implementation in docs/hardware.md, by asking the kernels.
+"""Writes the table of refused options in docs/hardware.md, by asking the kernels.
 
 python -m scripts.options_table
 """
@@ -79,20 +79,20 @@ def examples() -> dict[str, dict[str, Example]]:
             "float16": attention(dtype=jnp.float16),
             "float32": attention(dtype=jnp.float32),
             'float32 at `"highest"`': attention(dtype=jnp.float32, precision="highest"),
-            "Head dim 256": attention(256),
-            "Head dim 512": attention(512),
-            "Keys of 192, values of 128": attention(192, 128),
-            "Causal window": attention(local_window_size=(63, 0)),
-            "Window on both sides": attention(local_window_size=(63, 63)),
-            "Lengths": attention(query_seq_lengths=ints(2), key_value_seq_lengths=ints(2)),
+            "head dim 256": attention(256),
+            "head dim 512": attention(512),
+            "keys of 192, values of 128": attention(192, 128),
+            "causal window": attention(local_window_size=(63, 0)),
+            "window on both sides": attention(local_window_size=(63, 63)),
+            "lengths": attention(query_seq_lengths=ints(2), key_value_seq_lengths=ints(2)),
             "`query_offset`": attention(is_causal=True, query_offset=ints(2)),
             "`segment_ids`": attention(segment_ids=ints(2, 256)),
             "`mask`": attention(mask=array(256, 256, dtype=bool)),
             "`bias`": attention(bias=square),
             "`logits_soft_cap`": attention(logits_soft_cap=30.0),
             "`sinks`": attention(sinks=array(4)),
-            "Traced `scale`": attention(scale=array(dtype=jnp.float32)),
-            "Dropout": attention(dropout_rate=0.1, dropout_rng=array(2, dtype=jnp.uint32)),
+            "traced `scale`": attention(scale=array(dtype=jnp.float32)),
+            "dropout": attention(dropout_rate=0.1, dropout_rng=array(2, dtype=jnp.uint32)),
             "`score_mod`": attention(
                 score_mod=lambda score, b, h, query, key: jnp.where(query > key, score, 0)
             ),
@@ -100,9 +100,9 @@ def examples() -> dict[str, dict[str, Example]]:
             "`mask_mod`": attention(mask_mod=lambda b, h, query, key: query // 16 >= key // 16),
             "`return_residual`": attention(return_residual=True),
             "`reproducible`": attention(reproducible=True),
-            "Paged cache": decoding(array(16, 64, 2, 64)),
-            "Mixed batch": decoding(array(16, 64, 2, 64), query=array(256, 4, 64), query_starts=ints(3)),
-            "Latent cache of 576": decoding(array(16, 64, 1, 576), value_pages=None, value_dim=512),
+            "paged cache": decoding(array(16, 64, 2, 64)),
+            "mixed batch": decoding(array(16, 64, 2, 64), query=array(256, 4, 64), query_starts=ints(3)),
+            "latent cache of 576": decoding(array(16, 64, 1, 576), value_pages=None, value_dim=512),
             "int8 cache": decoding(quantized(jnp.int8, (1, 1, 1, None), 16, 64, 2, 64)),
             "int4 cache": decoding(quantized(jnp.int4, (1, 1, 1, None), 16, 64, 2, 64)),
         },
@@ -111,7 +111,7 @@ def examples() -> dict[str, dict[str, Example]]:
             "float16": matmul(jnp.float16),
             "float32": matmul(jnp.float32),
             'float32 at `"highest"`': matmul(jnp.float32, precision="highest"),
-            "Bias, activation, residual": matmul(bias=array(256), activation=jax.nn.gelu, residual=square),
+            "bias, activation, residual": matmul(bias=array(256), activation=jax.nn.gelu, residual=square),
             "`gated_matmul`": example(pk.gated_matmul, x=square, w_gate=square, w_up=square),
             "`ragged_dot`": example(pk.ragged_dot, lhs=square, rhs=array(4, 256, 256), group_sizes=ints(4)),
             "`expert_mlp`": example(
@@ -129,24 +129,30 @@ def examples() -> dict[str, dict[str, Example]]:
     }
 
 
-def cell(problems: list[Problem], implementation: str) -> str:
+def refused_passes(problems: list[Problem], implementation: str) -> set[str]:
     chip = named(CHIPS[implementation])
-    refused = {problem.pass_name for problem in problems if not eligible(problem, chip, implementation)}
-    return "no" if "forward" in refused else "forward" if refused else "yes"
+    return {problem.pass_name for problem in problems if not eligible(problem, chip, implementation)}
 
 
-def table(title: str, rows: dict[str, Example]) -> str:
-    lines = [[title, *(f'`"{name}"` on {chip}' for name, chip in CHIPS.items())], ["---"] * (1 + len(CHIPS))]
-    for option, make in rows.items():
-        problems = make()
-        lines.append([option, *(cell(problems, implementation) for implementation in CHIPS)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def cell(options: dict[str, list[Problem]], implementation: str) -> str:
+    refused = {option: refused_passes(problems, implementation) for option, problems in options.items()}
+    if all("forward" in passes for passes in refused.values()):
+        return "All"
+    wholly = [option for option, passes in refused.items() if "forward" in passes]
+    gradients = [option for option, passes in refused.items() if passes and option not in wholly]
+    return "; ".join([*wholly, *(f"gradients with {option}" for option in gradients)]) or "None"
 
 
 def page() -> str:
     """What the page should hold."""
-    tables = "\n".join(table(*section) for section in examples().items())
-    return BLOCK.sub(lambda match: match[1] + tables + match[3], PAGE.read_text(encoding="utf-8"))
+    sections = {
+        title: {option: make() for option, make in rows.items()} for title, rows in examples().items()
+    }
+    lines = [["Refuses", *sections], ["---"] * (1 + len(sections))]
+    for name, chip in CHIPS.items():
+        lines.append([f'`"{name}"` on {chip}', *(cell(options, name) for options in sections.values())])
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return BLOCK.sub(lambda match: match[1] + table + match[3], PAGE.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

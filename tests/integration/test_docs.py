@@ -9,9 +9,8 @@ import pallas_kernels as pk
 ROOT = Path(__file__).parents[2]
 PAGES = [
     *("../README", "accelerate", "attention", "decoding", "implementations", "matmul"),
-    "experts",
+    *("experts", "loss"),
     pytest.param("flax-and-sharding", marks=pytest.mark.nnx),
-    pytest.param("hardware", marks=pytest.mark.triton),
 ]
 
 

@@ -36,11 +36,18 @@ def run_python(*arguments):
 
 @pytest.mark.parametrize(
     ("chip", "model", "implementation"),
-    [("MI300X", "vit", "triton"), ("MI300X", "llama-3-mlp", "xla"), ("A100", "gemma-4", "triton")],
+    [("MI300X", "vit", "triton"), ("MI300X", "llama-3-mlp", "xla"), ("A100", "gemma-4", "ampere")],
 )
-def test_it_is_the_default_on_amd_and_for_what_ampere_refuses(chip, model, implementation):
+def test_it_is_the_default_on_amd_alone(chip, model, implementation):
     chosen = {choose(each, chips.named(chip)).kernel.implementation for each in problems(model)}
     assert chosen == {implementation}
+
+
+def test_it_gets_what_ampere_refuses():
+    query, cache = options_table.array(1, 1, 8, 512), options_table.array(1, 1024, 2, 512)
+    with pretending("A100"):
+        (call,) = pk.explain(pk.flash_attention, query, cache, cache)
+    assert call.implementation == "triton"
 
 
 @pytest.mark.quick
@@ -143,3 +150,13 @@ def test_an_unknown_card_gets_a_config(platform, model):
 def test_the_table_of_options_is_in_step_with_the_kernels():
     text = options_table.PAGE.read_text(encoding="utf-8")
     assert text == options_table.page(), "run `python -m scripts.options_table`"
+
+
+@pytest.mark.parametrize(("platform", "kind", "cores"), [("cuda", "NVIDIA L4", 58), ("rocm", "gfx942", 304)])
+def test_an_export_holds_the_kernel_once_its_check_is_off(platform, kind, cores):
+    attend = jax.jit(lambda x: pk.flash_attention(x, x, x, implementation="triton"))
+    unstable = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
+    device = jax.sharding.AbstractDevice(kind, num_cores=cores, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        export = jax.export.export(attend, platforms=[platform], disabled_checks=unstable)
+        assert "xla.gpu.triton" in export(options_table.array(1, 1024, 8, 64)).mlir_module()

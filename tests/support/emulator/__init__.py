@@ -6,8 +6,21 @@
 
 `pytest --emulate A100` runs tests that way. It needs JAX's CUDA plugin, but no GPU.
 
-A race or a stray access raises `jax.errors.JaxRuntimeError`, which quotes the instruction and the Python line
-that emitted it. Whatever was never written holds NaNs. To add an instruction, see `decoding.py`.
+These raise `jax.errors.JaxRuntimeError`, which quotes the instruction and the Python line that emitted it:
+
+- A race between warps in shared memory, or between blocks in global memory.
+- Reading what `cp.async` copied before its wait, or another thread's copy before the barrier after that.
+- An access that is out of bounds or misaligned, a write to an input, or too much shared memory for the card.
+- A barrier that never opens, or a warp-wide instruction that only part of a warp reaches.
+- An instruction that it lacks, such as TMA, `mbarrier` or `wgmma`. To add one, see `decoding.py`.
+
+Whatever was never written holds NaNs. As on a card, float32 products default to TF32. It cannot show:
+
+- Speed or bank conflicts, or faults in ptxas's machine code, which is not run.
+- A card's rounding: `mma` sums in float64, and `.approx` instructions are correctly rounded.
+- Races between the lanes of a warp, which run in lockstep.
+- Missing fences or waits between blocks, which run in turn. After `atom` or an acquiring load, a block is no
+  longer checked against the others.
 """
 
 import contextlib
