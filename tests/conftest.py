@@ -1,6 +1,7 @@
 """Settings for the whole suite. They are made before JAX starts a backend."""
 
 import collections
+import gc
 import os
 import tempfile
 
@@ -22,6 +23,7 @@ from pallas_kernels.core import (  # noqa: E402
 )
 from pallas_kernels.store import kernel_cache  # noqa: E402
 
+gc.set_threshold(100_000)  # Tracing makes many small objects, and few cycles.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

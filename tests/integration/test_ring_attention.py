@@ -134,6 +134,7 @@ def test_a_row_that_sees_no_key_on_any_device_is_zero():
     assert not np.asarray(got[0][0])[SEGMENTS == 1].any()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_ring_and_nothing_is_gathered():
     def compiled(devices):
         mesh = cpu_mesh("explicit", (1, devices))

@@ -106,6 +106,7 @@ def test_a_users_rule_for_a_function_of_jaxs_is_kept(function):
     assert replaced(check(lambda x, w: straight_through(x @ w), X, W)) == ["float32[16, 16] @ [16, 16]"]
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         assert replaced(rewrites(lambda x, w: AROUND["scan"](block(x, w), w), X, W, implementation="xla"))

@@ -90,12 +90,17 @@ COMPILED = {
     "wide heads with a cap": pytest.param(
         {"dim": 256, "is_causal": True, "logits_soft_cap": 50.0}, marks=pytest.mark.slow
     ),
-    "bias": {"dim": 64, "arrays": {"bias": ((1, 8, 2048, 2048), "bfloat16")}},
-    "packed with sinks": {
-        "dim": 72,
-        "local_window_size": (127, 0),
-        "arrays": {"segment_ids": ((2, 2048), "int32"), "sinks": ((8,), "float32")},
-    },
+    "bias": pytest.param(
+        {"dim": 64, "arrays": {"bias": ((1, 8, 2048, 2048), "bfloat16")}}, marks=pytest.mark.slow
+    ),
+    "packed with sinks": pytest.param(
+        {
+            "dim": 72,
+            "local_window_size": (127, 0),
+            "arrays": {"segment_ids": ((2, 2048), "int32"), "sinks": ((8,), "float32")},
+        },
+        marks=pytest.mark.slow,
+    ),
     "unequal widths": pytest.param({"dim": 192, "value_dim": 128, "arrays": LENGTHS}, marks=pytest.mark.slow),
     "mask, reproducible": pytest.param(
         {"reproducible": True, "arrays": {"mask": ((2, 1, 2048, 2048), "bool")}}, marks=pytest.mark.slow

@@ -77,7 +77,7 @@ def test_a_huge_bias_is_a_number_and_not_a_mask(implementation):
     assert not any(gradients[name].any() for name in ("query", "key", "value", "bias"))
 
 
-@pytest.mark.parametrize("implementation", implementations(core=["hopper"]))
+@pytest.mark.parametrize("implementation", implementations())
 @pytest.mark.parametrize("queries", [pytest.param(1, marks=pytest.mark.slow), 70])
 def test_nothing_past_a_length_reaches_a_result(queries, implementation):
     lengths = {"query_seq_lengths": ints(1, queries // 2), "key_value_seq_lengths": ints(33, 129)}

@@ -151,7 +151,7 @@ def check(case, implementation):
     case.check(implementation)
 
 
-@pytest.mark.parametrize("implementation", [None, *implementations(core=["hopper"])])
+@pytest.mark.parametrize("implementation", [None, *implementations()])
 def test_keys_and_values_with_a_common_part_give_better_gradients_than_plain_attention(implementation):
     results, (truth, plain) = COMMON_PARTS.check(implementation), COMMON_PARTS.expected
     assert distance(results["query"], truth["query"]) < distance(plain["query"], truth["query"]) / 4
@@ -162,7 +162,7 @@ def test_cudnn_is_spared_the_common_parts():
     COMMON_PARTS.check("cudnn")
 
 
-@pytest.mark.parametrize("implementation", [None, *implementations(core=True)])
+@pytest.mark.parametrize("implementation", [None, *implementations(core=["hopper", "ampere", "triton"])])
 @pytest.mark.parametrize("name", CORE)
 def test_core(name, implementation):
     check(CORE[name], implementation)

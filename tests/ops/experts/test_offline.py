@@ -44,6 +44,7 @@ def test_one_token_makes_no_pass_over_the_other_experts(dtype, block, implementa
     assert report.compiled.memory_analysis().temp_size_in_bytes < 1.5 * chosen + (2 << 20)
 
 
+@pytest.mark.slow
 def test_gpt_oss_decodes_from_mxfp4_in_two_kernels():
     mxfp4 = functools.partial(pk.quantize, dtype="float4_e2m1fn", block_shape=(1, 32, 1))
     report = compile_for_gpu(gpt_oss, *operands(16, 4, 32, 2880, 2880, mxfp4))

@@ -350,6 +350,7 @@ def _problems():
     return list(dict.fromkeys(choice.problem for choice in record(jax.grad(loss, (0, 1, 2)), *arguments)))
 
 
+@pytest.mark.slow
 def test_problems_check_their_own_samples():
     from pallas_kernels.ops.matmul.xla import KERNEL
 

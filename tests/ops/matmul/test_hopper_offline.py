@@ -63,10 +63,12 @@ NAMES = {
 """In profiles, where it is not "matmul_forward"."""
 
 
+MARKS = dict.fromkeys(("plain", "int4"), pytest.mark.quick)
+MARKS |= dict.fromkeys(("ragged", "odd"), pytest.mark.slow)
+
+
 @pytest.mark.cuda_plugin
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in ("plain", "int4"))) for name in CALLS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in CALLS])
 def test_default_configs_compile_to_clean_machine_code(name):
     report = compile_for_gpu(*CALLS[name]())
     assert not report.serialized
