@@ -29,7 +29,7 @@ def _settings():
         yield
 
 
-@pytest.fixture(params=REFERENCE)
+@pytest.fixture(params=[pytest.param(x, marks=[pytest.mark.slow] * ("gpt2" not in x)) for x in REFERENCE])
 def name(request):
     try:
         files = ["config.json", "model.safetensors", "tokenizer.json"]

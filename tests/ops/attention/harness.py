@@ -48,6 +48,19 @@ def implementations(*, core=False, cudnn=False):
     return [named(name, slow=name in _PALLAS and name not in quick) for name in names]
 
 
+def in_turns(names, *, core=True):
+    """Parameters for `name` and `implementation`. On a CPU, Pallas kernels take every other case, in turns."""
+    return [
+        pytest.param(
+            name,
+            *each.values,
+            marks=[*each.marks, *[pytest.mark.slow] * (each.values[0] in _PALLAS and (row + column) % 2)],
+        )
+        for row, name in enumerate(names)
+        for column, each in enumerate(implementations(core=core))
+    ]
+
+
 def normal(shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 

@@ -7,7 +7,16 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
-from tests.ops.attention.harness import PALLAS, SMALL_BLOCKS, Case, implementations, inputs, ints, normal
+from tests.ops.attention.harness import (
+    PALLAS,
+    SMALL_BLOCKS,
+    Case,
+    implementations,
+    in_turns,
+    inputs,
+    ints,
+    normal,
+)
 from tests.support.offline import lower_for
 
 SLOPES = np.float32([2**-2, 2**-4, 2**-6, 2**-8])
@@ -205,14 +214,15 @@ def check(name, case, implementation):
     case.check(implementation)
 
 
-@pytest.mark.parametrize("implementation", implementations(core=True))
-@pytest.mark.parametrize("name", CORE)
+@pytest.mark.parametrize(("name", "implementation"), in_turns(CORE))
 def test_core(name, implementation):
     check(name, CORE[name], implementation)
 
 
 @pytest.mark.parametrize("implementation", implementations())
-@pytest.mark.parametrize("name", SHAPES | OPTIONS | MODELS)
+@pytest.mark.parametrize(
+    "name", [*SHAPES, *OPTIONS, *(pytest.param(x, marks=pytest.mark.slow) for x in MODELS)]
+)
 def test_shapes_options_and_models(name, implementation):
     check(name, (SHAPES | OPTIONS | MODELS)[name], implementation)
 

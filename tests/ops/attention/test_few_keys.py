@@ -16,11 +16,11 @@ from tests.support import offline
 NAME = "hopper/FewKeysBackward"
 LENGTHS = {"query_seq_lengths": ints(300, 70, 0, 128), "key_value_seq_lengths": ints(77, 0, 40, 64)}
 CORE = {
-    "grouped-lengths": Case(inputs(4, 300, 77, heads=2, kv_heads=1, dim=40) | LENGTHS),
     "swin": Case(inputs(3, 49, dim=32) | {"bias": normal((1, 2, 49, 49), jnp.bfloat16)}),
     "common-parts": Hard(common_parts(128) | {"segment_ids": np.int32([np.arange(128) // 50])}),
 }
 MORE = {
+    "grouped-lengths": Case(inputs(4, 300, 77, heads=2, kv_heads=1, dim=40) | LENGTHS),
     "many-tiles": Case(inputs(45, 130, 20, heads=7, dim=16) | CAUSAL),
     "wide-float16": Case(inputs(1, 200, 64, dim=128, dtype=np.float16) | {"logits_soft_cap": 3.0}),
     "bias-of-keys": Case(inputs(2, 140, 100) | {"bias": normal((2, 1, 1, 100))}),

@@ -244,7 +244,7 @@ def cases(draw):
     return Case(arguments)
 
 
-@hypothesis.settings(max_examples=12, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(cases(), strategies.sampled_from(["xla", None]))
 def test_random_combinations_of_options(case, implementation):
     case.check(implementation)

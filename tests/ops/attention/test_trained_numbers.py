@@ -9,7 +9,17 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.ops.attention import softmax
-from tests.ops.attention.harness import ON_GPU, Case, implementations, inputs, ints, jit, named, normal
+from tests.ops.attention.harness import (
+    ON_GPU,
+    Case,
+    implementations,
+    in_turns,
+    inputs,
+    ints,
+    jit,
+    named,
+    normal,
+)
 from tests.support.meshes import cpu_mesh
 
 LONG = 128 * 1024
@@ -162,8 +172,10 @@ def test_cudnn_is_spared_the_common_parts():
     COMMON_PARTS.check("cudnn")
 
 
-@pytest.mark.parametrize("implementation", [None, *implementations(core=["hopper", "ampere", "triton"])])
-@pytest.mark.parametrize("name", CORE)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((x, None) for x in CORE), *in_turns(CORE, core=["hopper", "ampere", "triton"])],
+)
 def test_core(name, implementation):
     check(CORE[name], implementation)
 

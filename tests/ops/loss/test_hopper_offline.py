@@ -32,7 +32,8 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "llama3")) for x in CALLS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
 def test_training_compiles_to_clean_machine_code_in_little_memory(name):
     step, x, w, *others = CALLS[name]()
     report = compile_for_gpu(step, x, w, *others)

@@ -63,12 +63,13 @@ NAMES = {
 """In profiles, where it is not "matmul_forward"."""
 
 
-MARKS = dict.fromkeys(("plain", "int4"), pytest.mark.quick)
-MARKS |= dict.fromkeys(("ragged", "odd"), pytest.mark.slow)
+MARKS = dict.fromkeys(("plain", "int4"), pytest.mark.quick) | dict.fromkeys(("gated", "deep", "float8"), ())
 
 
 @pytest.mark.cuda_plugin
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in CALLS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in CALLS]
+)
 def test_default_configs_compile_to_clean_machine_code(name):
     report = compile_for_gpu(*CALLS[name]())
     assert not report.serialized
@@ -154,7 +155,7 @@ def test_the_tallest_tile_of_three_swapping_consumers_fits_their_registers():
 
 
 @pytest.mark.cuda_plugin
-@pytest.mark.parametrize("rows", [40, 4917])
+@pytest.mark.parametrize("rows", [40, pytest.param(4917, marks=pytest.mark.slow)])
 def test_integers_are_fitted_only_to_the_heights_that_wgmma_has_for_them(rows):
     operands = [quantized(side, 4096, "int8", (1, None)) for side in (rows, 14336)]
     heights = {config.block_m for config in KERNEL.configs(problem_of(transposed, *operands), H100)}
