@@ -49,12 +49,13 @@ def implementations(*, core=False, cudnn=False):
 
 
 def in_turns(names, *, core=True):
-    """Parameters for `name` and `implementation`. On a CPU, Pallas kernels take every other case, in turns."""
+    """Parameters for `name` and `implementation`. On a CPU, a GPU's kernels take every other case."""
+    on_gpus = set(_PALLAS) - {"tpu"}
     return [
         pytest.param(
             name,
             *each.values,
-            marks=[*each.marks, *[pytest.mark.slow] * (each.values[0] in _PALLAS and (row + column) % 2)],
+            marks=[*each.marks, *[pytest.mark.slow] * (each.values[0] in on_gpus and (row + column) % 2)],
         )
         for row, name in enumerate(names)
         for column, each in enumerate(implementations(core=core))
