@@ -62,9 +62,8 @@ class AttentionCall:
 
     def results(self, out: jax.Array, log_sum_exp: jax.Array | None) -> Any:
         """In the user's shapes and dtypes."""
-        if (
-            out.dtype == jnp.float16 != self.dtype
-        ):  # XLA would cancel the casts, and keep more of a subnormal.
+        if out.dtype == jnp.float16 != self.dtype:
+            # XLA would cancel the casts, and keep more of a subnormal.
             out = lax.optimization_barrier(out)
         out = out.astype(self.dtype).reshape(*self.row_shape, out.shape[-1])
         if log_sum_exp is None:

@@ -63,12 +63,10 @@ class BareProduct(MatmulProblem, Composite):
 
 
 def multiply_unfused(problem: MatmulProblem, inputs: Arrays, launch: rounding.Launch) -> Arrays:
-    """As in plain JAX, the epilogue gets a rounded product, unless that could overflow ahead of it."""
-    is_narrow = problem.out_dtype.itemsize == 1 or problem.out_dtype == jnp.float16
     plain = dataclasses.replace(
         problem.as_type(BareProduct),
         activation=None,
-        out_dtype=problem.accumulator_dtype if is_narrow and problem.has_epilogue else problem.out_dtype,
+        out_dtype=problem.unfused_dtype,
         gradient_dtype=gradients.gradient_dtype(problem),
         splits_cotangent=gradients.needs_two_parts(problem),
     )

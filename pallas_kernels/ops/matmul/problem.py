@@ -37,6 +37,12 @@ class MatmulProblem(Product):
     def computes_in_float8(self) -> bool:
         return self.compute_dtype is not None and is_float8(self.compute_dtype)
 
+    @property
+    def unfused_dtype(self) -> jnp.dtype:
+        """Of a product ahead of a separate epilogue: the result's, as in XLA, unless it could overflow."""
+        is_narrow = self.out_dtype.itemsize == 1 or self.out_dtype == jnp.float16
+        return self.accumulator_dtype if is_narrow and self.has_epilogue else self.out_dtype
+
     def axes(self, name: str) -> tuple[str | None, ...]:
         return tuple(label if self._can_split(label) else None for label in self.labels(name))
 
@@ -62,10 +68,8 @@ class MatmulProblem(Product):
         self, inputs: Arrays, run: Callable[[Self, Arrays], Arrays], add_up: Callable[[jax.Array], jax.Array]
     ) -> Arrays:
         """With the contraction split among devices, the epilogue has to wait for the sum."""
-        # As in XLA, partial sums travel in the result's dtype, unless that is too narrow to add in,
-        # or could overflow ahead of the epilogue.
-        is_narrow = self.out_dtype.itemsize == 1 or (self.out_dtype == jnp.float16 and self.has_epilogue)
-        dtype = self.accumulator_dtype if is_narrow else self.out_dtype
+        # An 8-bit result is too narrow to add partial sums in.
+        dtype = self.accumulator_dtype if self.out_dtype.itemsize == 1 else self.unfused_dtype
         bare = dataclasses.replace(self, activation=None, keeps_products=False, out_dtype=dtype)
         products = []
         for rhs in self.rhs_names:

@@ -106,9 +106,8 @@ class Tiling:
         if name in (*MAIN_OPERANDS, *OUTPUT):
             x = self._zero_past("query_lengths", x).swapaxes(1, 2)
             return _split(x, 2, self.blocking.queries)[:, None]
-        if (
-            name == "bias"
-        ):  # XLA would drop a constant zero, and then fuse the scale as `scores.unfused` forbids.
+        if name == "bias":
+            # XLA would drop a constant zero, and then fuse the scale as `scores.unfused` forbids.
             x = lax.optimization_barrier(x)
         x = x[..., None] if name in STATISTICS else x
         for block in (self.blocking.keys, self.blocking.queries):
