@@ -91,6 +91,22 @@ def common_part(lowest: jax.Array, highest: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(centre), centre, 0).astype(lowest.dtype)
 
 
+def sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Of dK or dV, where each key head is several heads in a row."""
+    return gradient[..., : shape[3]].reshape(*shape[:3], -1, shape[3]).astype(jnp.float32).sum(3)
+
+
+def summed_like_bias(problem: AttentionProblem, gradient: jax.Array) -> jax.Array:
+    """From whole blocks, in which an axis that the bias lacks is still to be summed."""
+    bias = problem.inputs["bias"]
+    for axis in (2, 3):
+        kept = bias.shape[axis]
+        gradient = (
+            lax.slice_in_dim(gradient, 0, kept, axis=axis) if kept > 1 else gradient.sum(axis, keepdims=True)
+        )
+    return gradient.astype(bias.dtype)
+
+
 def postprocess(problem: AttentionProblem, inputs: Arrays, rows: Arrays, found: Arrays) -> Arrays:
     """The kernels apply only a static scale, and make no gradient for the sinks."""
     found = dict(found)

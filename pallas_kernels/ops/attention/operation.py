@@ -9,13 +9,17 @@ from pallas_kernels.dispatch.registry import register
 from pallas_kernels.ops.attention import peers, samples, spot_check, workload
 
 _HOPPER_FORWARD = [f"{__package__}.hopper.kernel:DECODE", f"{__package__}.hopper.kernel:FORWARD"]
-_HOPPER_BACKWARD = [f"{__package__}.hopper.kernel:FEW_KEYS", f"{__package__}.hopper.kernel:BACKWARD"]
+_HOPPER_BACKWARD = [f"{__package__}.hopper.kernel:{name}" for name in ("FEW_KEYS", "ALL_KEYS", "BACKWARD")]
+_HOPPER_WIDE = [f"{__package__}.hopper.kernel:WIDE_FORWARD", f"{__package__}.wide:ON_HOPPER"]
 
 ATTENTION = Operation(
     name="attention",
     kernels={
-        HOPPER: [*_HOPPER_FORWARD, *_HOPPER_BACKWARD, f"{__package__}.wide:ON_HOPPER"],
-        AMPERE: [f"{__package__}.ampere.kernel:KERNEL", f"{__package__}.wide:ON_AMPERE"],
+        HOPPER: [*_HOPPER_FORWARD, *_HOPPER_BACKWARD, *_HOPPER_WIDE],
+        AMPERE: [
+            f"{__package__}.{name}"
+            for name in ("ampere.kernel:FEW_KEYS", "ampere.kernel:KERNEL", "wide:ON_AMPERE")
+        ],
         TRITON: [f"{__package__}.triton.kernel:KERNEL"],
         TPU: [f"{__package__}.tpu.kernel:KERNEL"],
         CUDNN: [f"{__package__}.cudnn:KERNEL"],

@@ -27,7 +27,7 @@ from pallas_kernels.ops.attention.problem import (
 )
 from pallas_kernels.ops.attention.xla.forward import attend_rows, batch_invariant
 from pallas_kernels.ops.attention.xla.kernel import ranked
-from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_at
+from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_at, take_row
 from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
 
 _BLOCKS = (256, 512, 1024, 2048, 4096)
@@ -85,11 +85,14 @@ class _KernelTiling(Tiling):
         self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
         self._matmul, self._chip = matmul, chip
 
-    def multiply(self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int]) -> jax.Array:
+    def multiply(
+        self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None
+    ) -> jax.Array:
         inputs = {
             name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
             for name, x in (("lhs", lhs), ("rhs", rhs))
         }
+        inputs |= {} if total is None else {"residual": total.reshape(-1, *total.shape[2:])}
         left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
         product = plain_product(inputs, left, right, ("m", "n"), precision=None)
         out = self._matmul.run(product, self._config(product), self._chip, inputs)["out"]
@@ -114,30 +117,38 @@ def _backward(tiling: _KernelTiling) -> Arrays:
         cut["key_centre"] = key_centre(problem, inputs)[None, None, :, :, None]
     counts, column = tiling.visits()
 
-    def add_row(row: jax.Array, sums: Arrays) -> Arrays:
-        def add_block(visit: jax.Array, sums: Arrays) -> Arrays:
-            at = column(row, visit)
-            return add_at(sums, row, at, _gradients(tiling, tiling.block(cut, row, at)))
+    def add_row(sums: Arrays, row: jax.Array) -> tuple[Arrays, Arrays]:
+        own = take_row(cut, row)
 
-        return lax.fori_loop(0, counts[row], add_block, sums)
+        def add_block(visit: jax.Array, both: tuple[Arrays, jax.Array]) -> tuple[Arrays, jax.Array]:
+            (sums, d_query), at = both, column(row, visit)
+            terms = _gradients(tiling, tiling.block(own, row, at), d_query)
+            return add_at(sums, row, at, terms), terms["query"]
 
-    names = (*MAIN_OPERANDS, *{"bias"}.intersection(problem.auxiliary_gradients))
+        sums, d_query = lax.fori_loop(0, counts[row], add_block, (sums, tiling.per_row(problem.dim)))
+        dtype = jnp.float32 if problem.scale is None else problem.dtype
+        return sums, {"out": (d_query * scores.late_scale(problem)).astype(dtype)}
+
+    names = ("key", "value", *{"bias"}.intersection(problem.auxiliary_gradients))
     zeros = {name: jnp.zeros(inputs[name].shape, jnp.float32) for name in names}
-    sums = lax.fori_loop(jnp.int32(0), jnp.int32(tiling.rows), add_row, tiling.cut(zeros))
+    sums, by_row = lax.scan(add_row, tiling.cut(zeros), lax.iota(jnp.int32, tiling.rows))
     (sums,) = jax.linear_transpose(tiling.cut, zeros)(sums)
-    sums |= {name: sums[name] * scores.late_scale(problem) for name in ("query", "key")}
+    sums |= {"query": tiling.join(by_row)["out"], "key": sums["key"] * scores.late_scale(problem)}
     return postprocess(problem, inputs, rows, {f"d_{name}": x for name, x in sums.items()})
 
 
-def _gradients(tiling: _KernelTiling, block: Block) -> Arrays:
-    """One block's terms."""
+def _gradients(tiling: _KernelTiling, block: Block, d_query: jax.Array) -> Arrays:
+    """One block's terms. That of the queries is added to `d_query`."""
     problem, (query, key, value, d_out) = tiling.problem, map(block.read, (*MAIN_OPERANDS, "d_out"))
     scored = scores.from_dots(problem, block, tiling.dots(query, key), partial=True)
     weights = scores.probabilities(problem, scored.values - block.read("row_max"), block.read("log2_sum"))
     d_weights = tiling.dots(d_out, value)
     d_bias, d_dots = scores.gradients(problem, block, scored, weights, d_weights, block.read("delta"))
+    centred = key - block.read("key_centre") if centres_keys(problem) else key
     terms = {
-        "query": tiling.weigh(d_dots, key - block.read("key_centre") if centres_keys(problem) else key),
+        "query": tiling.multiply(tiling.grouped(d_dots), centred, (3, 2), tiling.grouped(d_query)).reshape(
+            d_query.shape
+        ),
         "key": tiling.over_queries(d_dots, query),
         "value": tiling.over_queries(scores.after_dropout(problem, block, weights), d_out),
     }

@@ -91,13 +91,19 @@ def write_ones(buffer: Ref, dtype: DTypeLike) -> None:
 
 
 def start(
-    a: Tile | jax.Array, b: Tile, total: Accumulator | None = None, *, ones: Ref | None = None
+    a: Tile | jax.Array,
+    b: Tile,
+    total: Accumulator | None = None,
+    *,
+    ones: Ref | None = None,
+    widest: int = 256,
 ) -> Accumulator:
     """Issues `total + a @ b` as one group. Tiles must stay unchanged until it has been waited for.
 
     `a` has a multiple of 64 rows, `b` up to 256 columns in eights, and the contraction is a multiple of 32
     bytes. Only 16-bit tiles may be stored with the contraction along their rows.
     With `ones`, which lies after it in shared memory, such a `b` of whole chunks gains columns of ones.
+    An instruction takes at most `widest` columns. ptxas wants its results to fit the registers of the launch.
     """
     is_in_steps = a.shape[1] * b.dtype.itemsize % _STEP_BYTES == 0
     if a.shape[1] != b.shape[0] or not is_in_steps or not takes_columns(b.shape[1], b.dtype):
@@ -127,7 +133,7 @@ def start(
         b_words = [_address(*b_value)]
         if ones_ref is not None:
             b_words.append(_before_ones(b, b_words[0], ones_ref))
-        text = _instructions(a, b, accumulates=before is not None, has_ones=ones_ref is not None)
+        text = _instructions(a, b, widest, accumulates=before is not None, has_ones=ones_ref is not None)
         return _assembly(text, shape, before, [*b_words, *a_words])
 
     return issue(a_argument, (b.buffer, _offset(b)), total, ones)
@@ -217,7 +223,7 @@ def _words(matrix: mgpu.FragmentedArray) -> list[ir.Value]:
     ]
 
 
-def _instructions(a: Tile | jax.Array, b: Tile, *, accumulates: bool, has_ones: bool) -> str:
+def _instructions(a: Tile | jax.Array, b: Tile, widest: int, *, accumulates: bool, has_ones: bool) -> str:
     """PTX for one product. Its operands, in order: results, any old values of them, `b` and `a`.
 
     With ones, `b` has two operands: a descriptor has one stride, so its last chunk is multiplied apart.
@@ -254,8 +260,9 @@ def _instructions(a: Tile | jax.Array, b: Tile, *, accumulates: bool, has_ones: 
     lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     for depth in range(0, k, step):
         down = to(b, depth, 0)
-        if apart:
-            lines += [describe("b", b_operand, down), *multiply(depth, 0, apart)]
+        for first in range(0, apart, widest):
+            stop = min(first + widest, apart)
+            lines += [describe("b", b_operand, to(b, depth, first)), *multiply(depth, first, stop)]
         if has_ones:  # The stride shrinks as the chunk's address grows, so the same ones serve every step.
             lines += [describe("b", b_operand + 1, down - (down << 16)), *multiply(depth, apart, n)]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])

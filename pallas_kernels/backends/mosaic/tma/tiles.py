@@ -93,6 +93,9 @@ class Tile:
         """Some of the stored rows, starting at a multiple of 8."""
         return dataclasses.replace(self, first_row=self.first_row + first, rows=count)
 
+    def row_bands(self, count: int) -> list[Self]:
+        return [self.row_band(band * self.rows // count, self.rows // count) for band in range(count)]
+
     def column_band(self, first: Index, count: int) -> Self:
         """Some of the stored columns. It starts on a chunk, or lies within one and is only used by wgmma."""
         return dataclasses.replace(self, first_column=self.first_column + first, columns=count)

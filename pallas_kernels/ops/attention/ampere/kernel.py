@@ -9,10 +9,11 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, lookups
-from pallas_kernels.ops.attention.ampere import configs, quantized
+from pallas_kernels.ops.attention.ampere import configs, few_keys, quantized
 from pallas_kernels.ops.attention.ampere.backward import BackwardConfig, backward
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.ampere.tangent import TangentConfig, tangent
+from pallas_kernels.ops.attention.few_keys import FewKeysKernel
 from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
@@ -83,6 +84,14 @@ class AmpereTangent(AmpereAttention):
         return configs.tangent_configs(problem, chip)
 
 
+class FewKeysBackward(FewKeysKernel):
+    name = "ampere/FewKeysBackward"
+    backend, claim, variant = AMPERE, Priority.PORTABLE, few_keys
+
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        return None if _largest_index(problem) > _MOST_INDEXED else super().priority(problem, chip)
+
+
 def _largest_index(problem: AttentionProblem) -> int:
     """A matrix is indexed by row, and the rest by element. Only small problems are split among blocks."""
     by_row = ("query", "key", "value", "out", "out_error", "d_out", *problem.linear_inputs)
@@ -94,4 +103,4 @@ def _largest_index(problem: AttentionProblem) -> int:
     return max(*counts, problem.batch * problem.heads * per_head)
 
 
-KERNEL, TANGENT = AmpereAttention(), AmpereTangent()
+KERNEL, TANGENT, FEW_KEYS = AmpereAttention(), AmpereTangent(), FewKeysBackward()

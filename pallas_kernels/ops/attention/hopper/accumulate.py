@@ -16,7 +16,7 @@ from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.ops.attention.block import Block
 from pallas_kernels.ops.attention.mosaic_softmax import FusedSoftmax, QueriesAsRows
 from pallas_kernels.ops.attention.problem import AttentionProblem
-from pallas_kernels.ops.attention.softmax import Rows, finite
+from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows, finite
 
 STRIP = 8
 """The fewest columns of a matrix in registers."""
@@ -109,6 +109,13 @@ class Accumulation:
         if sums_in_product(self.problem):
             out, rows = out[:, : -mma.ONES], rows._replace(rounded_sum=out[:, -mma.ONES :].max(1))
         return self.softmax.finish(block, rows, out)
+
+
+def rescaled_if_moved(softmax: OnlineSoftmax, out: jax.Array, rescale: jax.Array) -> jax.Array:
+    """After a few blocks of keys, most warps have no row whose maximum has moved."""
+    has_moved = lanes.any_above(layouts.spread(1 - rescale, (WARPGROUP_ROWS, STRIP), 0), 0.0)
+    branches = lambda: mma.accumulator(softmax.scaled(out, rescale)), lambda: mma.accumulator(out)
+    return mma.value(lax.cond(has_moved, *branches))
 
 
 def _largest(weights: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backends.mosaic.common import layouts
-from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref
+from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index, Ref
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
@@ -165,13 +165,13 @@ class RegisterBlock(SizedByBlocking):
 class NoBias:
     """The interface of a dense bias's ring. Without such a bias it emits nothing."""
 
-    def load(self, refs: dict[str, Ref], item: jax.Array, index: tuple[jax.Array, ...]) -> None:
-        """For the producer. `index` is batch, head, first query and first key."""
+    def load(self, refs: dict[str, Ref], item: jax.Array, *corners: tuple[jax.Array, ...]) -> None:
+        """For the producer. Each band of rows has a corner: batch, head, first query and first key."""
 
     def close(self, items: jax.Array) -> None:
         pass
 
-    def fetched(self, block: RegisterBlock, item: jax.Array, consumer: jax.Array) -> RegisterBlock:
+    def fetched(self, block: RegisterBlock, item: jax.Array, consumer: Index) -> RegisterBlock:
         """Waits for the item, and gives the block this consumer's part of it."""
         return block
 
@@ -184,15 +184,16 @@ class NoBias:
 class DenseBias(NoBias):
     ring: Ring
 
-    def load(self, refs: dict[str, Ref], item: jax.Array, index: tuple[jax.Array, ...]) -> None:
+    def load(self, refs: dict[str, Ref], item: jax.Array, *corners: tuple[jax.Array, ...]) -> None:
         slot, barrier = self.ring.acquire(item)
-        shared = tuple(i if size > 1 else 0 for i, size in zip(index, refs["bias"].shape, strict=True))
-        Tile.of(self.ring.data, slot).load(refs["bias"], shared, barrier, rows_axis=_QUERY_AXIS)
+        for band, corner in zip(Tile.of(self.ring.data, slot).row_bands(len(corners)), corners, strict=True):
+            shared = tuple(i if size > 1 else 0 for i, size in zip(corner, refs["bias"].shape, strict=True))
+            band.load(refs["bias"], shared, barrier, rows_axis=_QUERY_AXIS)
 
     def close(self, items: jax.Array) -> None:
         self.ring.close(items)
 
-    def fetched(self, block: RegisterBlock, item: jax.Array, consumer: jax.Array) -> RegisterBlock:
+    def fetched(self, block: RegisterBlock, item: jax.Array, consumer: Index) -> RegisterBlock:
         tile, band = (
             Tile.of(self.ring.data, self.ring.wait(item)),
             (consumer * WARPGROUP_ROWS, WARPGROUP_ROWS),
@@ -204,10 +205,14 @@ class DenseBias(NoBias):
         self.ring.release(item)
 
 
-def allocate_bias(problem: AttentionProblem, blocking: Blocking, stages: int, consumers: int) -> NoBias:
+def allocate_bias(
+    problem: AttentionProblem, blocking: Blocking, stages: int, consumers: int, bands: int = 1
+) -> NoBias:
     if not is_dense(problem, "bias"):
         return NoBias()
     dtype = _bias_dtype(problem)
-    return DenseBias(
-        tiles.allocate_ring(stages, blocking.queries, blocking.keys, dtype=dtype, consumers=consumers)
+    data, copies = (
+        tiles.allocate(stages, blocking.queries, blocking.keys, dtype),
+        tiles.chunk_count(blocking.keys, dtype),
     )
+    return DenseBias(Ring.allocate(data, stages=stages, copies=bands * copies, consumers=consumers))

@@ -15,11 +15,12 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import fastest_first
 from pallas_kernels.ops.attention import cache, lookups, visibility
 from pallas_kernels.ops.attention.coverage import WORD
-from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages
+from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages, wide_forward
 from pallas_kernels.ops.attention.hopper.backward import kernels, plan
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig
 from pallas_kernels.ops.attention.hopper.backward.plan import TILE, GradientKernel
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig
+from pallas_kernels.ops.attention.hopper.wide_forward import WideForwardConfig
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.visibility import Blocking
 
@@ -56,6 +57,14 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
         for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
     return fastest_first(timed)
+
+
+@functools.lru_cache(maxsize=256)
+def wide_forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[WideForwardConfig, ...]:
+    streamed = 2 * problem.keys * (problem.dim + problem.value_dim) / problem.group
+    heads = _heads_at_once(problem, _steps(problem, wide_forward.BLOCKING), streamed, chip)
+    every = itertools.starmap(WideForwardConfig, itertools.product((8, 6, 5, 4, 3), heads))
+    return tuple(config for config in every if wide_forward.allocate(problem, config, chip))
 
 
 @functools.lru_cache(maxsize=256)

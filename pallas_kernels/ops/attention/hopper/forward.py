@@ -98,25 +98,16 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
 
 def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
     """With `query_rows`, `inputs` has the outputs too, and the kernel fills in its sequences' rows."""
-    sizes = {"batch": problem.batch, "head": problem.heads, "tile": pl.cdiv(problem.queries, config.block_q)}
     is_mixed = problem.has("query_rows")
     if is_mixed:
         order, tables = prompts.schedule(problem, inputs, config.blocking, chip.cores)
     else:
-        plan = make_plan(problem, inputs, config.blocking, at_least=1)
-        minor, by_cost = auxiliary.most_shared_axis(problem), schedule.costs_differ(plan)
-        order = Schedule.cached(sizes, chip.cores, config.heads_at_once, minor=minor, by_cost=by_cost)
-        tables = order.tables(plan)
+        order, tables = schedule_tiles(problem, inputs, config.blocking, config.heads_at_once, chip)
     rows = {"query": config.block_q, "key": config.block_k, "value": config.block_k}
     arrays = sequences.prepare(inputs, rows, cleaned=() if problem.has("page_table") else ("value",))
     arrays |= {"page_table": inputs["page_table"]} if problem.has("page_table") else {}
     arrays |= {**auxiliary.prepare(problem, inputs, config.blocking), **tables}
-    padded = {
-        name: jax.ShapeDtypeStruct((*spec.shape[:2], sizes["tile"] * config.block_q), spec.dtype)
-        for name, spec in problem.outputs.items()
-    } | {
-        name: jax.eval_shape(align_rows, problem.outputs["out"]) for name in OUTPUT if name in problem.outputs
-    }
+    padded = stored_outputs(problem, config.blocking)
     if keys_between_promotions(problem):
         shape = (order.blocks, config.consumers, WARPGROUP_ROWS, STRIP + out_columns(problem))
         padded["spill"] = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -146,8 +137,38 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
         updates=prompts.as_stored(problem, inputs) if is_mixed else None,
         scatters=is_mixed,
     )
-    if is_mixed:
-        return prompts.as_given(problem, inputs, results)
+    return prompts.as_given(problem, inputs, results) if is_mixed else given_outputs(problem, results)
+
+
+def schedule_tiles(
+    problem: AttentionProblem, inputs: Arrays, blocking: Blocking, heads_at_once: int, chip: Chip
+) -> tuple[Schedule, dict[str, jax.Array]]:
+    """Of the tiles of queries, and the tables from which a kernel reads it."""
+    sizes = {
+        "batch": problem.batch,
+        "head": problem.heads,
+        "tile": pl.cdiv(problem.queries, blocking.queries),
+    }
+    plan = make_plan(problem, inputs, blocking, at_least=1)
+    minor, by_cost = auxiliary.most_shared_axis(problem), schedule.costs_differ(plan)
+    order = Schedule.cached(sizes, chip.cores, heads_at_once, minor=minor, by_cost=by_cost)
+    return order, order.tables(plan)
+
+
+def stored_outputs(problem: AttentionProblem, blocking: Blocking) -> dict[str, jax.ShapeDtypeStruct]:
+    """Statistics in whole tiles, and matrices in aligned rows of the output's dtype."""
+    matrix, queries = (
+        jax.eval_shape(align_rows, problem.outputs["out"]),
+        pl.align_to(problem.queries, blocking.queries),
+    )
+    return {
+        name: matrix if name in OUTPUT else jax.ShapeDtypeStruct((*spec.shape[:2], queries), spec.dtype)
+        for name, spec in problem.outputs.items()
+    }
+
+
+def given_outputs(problem: AttentionProblem, results: Arrays) -> Arrays:
+    """From `stored_outputs`."""
     return {
         name: lax.bitcast_convert_type(results[name][..., : spec.shape[-1]], spec.dtype)
         for name, spec in problem.outputs.items()

@@ -13,16 +13,17 @@ from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.knobs import count_in
 from pallas_kernels.core.problem import Arrays, Pass
 from pallas_kernels.ops.attention import cache, lookups
+from pallas_kernels.ops.attention.few_keys import FewKeysKernel
 from pallas_kernels.ops.attention.groups import in_groups, select
 from pallas_kernels.ops.attention.hopper import configs
-from pallas_kernels.ops.attention.hopper.backward import few_keys
-from pallas_kernels.ops.attention.hopper.backward.few_keys import FewKeysConfig
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig, backward
 from pallas_kernels.ops.attention.hopper.decode import configs as decode_configs
 from pallas_kernels.ops.attention.hopper.decode.kernels import decode
 from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
+from pallas_kernels.ops.attention.hopper.few_keys import by_keys, by_queries
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.hopper.pages import SWIZZLE_ROWS
+from pallas_kernels.ops.attention.hopper.wide_forward import WIDEST_HEAD, WideForwardConfig, wide_forward
 from pallas_kernels.ops.attention.problem import FEW_QUERIES, WIDEST_FUSED_HEAD, AttentionProblem
 
 _WIDEST_LATENT = 768
@@ -32,6 +33,7 @@ MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, 
 class _HopperKernel[C](Kernel[AttentionProblem, C]):
     backend = HOPPER
     pass_name: ClassVar[Pass]
+    widest_head: ClassVar[int] = WIDEST_FUSED_HEAD
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         if problem.pass_name is not self.pass_name:
@@ -43,7 +45,7 @@ class _HopperKernel[C](Kernel[AttentionProblem, C]):
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         if problem.dtype not in (jnp.bfloat16, jnp.float16):
             return f"it takes bfloat16 and float16, not {problem.dtype}"
-        limit = _WIDEST_LATENT if cache.is_latent(problem) else WIDEST_FUSED_HEAD
+        limit = _WIDEST_LATENT if cache.is_latent(problem) else self.widest_head
         if (widest := max(problem.dim, problem.value_dim)) > limit:
             return f"it takes head dims up to {limit}, not {widest}"
         if reason := lookups.unsupported_reason(problem, gathers=True) or cache.other_dtype_reason(problem):
@@ -76,6 +78,23 @@ class Forward(_HopperKernel[ForwardConfig]):
     def run(self, problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
         problem, inputs = lookups.hoisted(*_unpacked_if_needed(problem, inputs, formats=()), gathers=True)
         return forward(problem, config, chip, inputs)
+
+
+class WideForward(_HopperKernel[WideForwardConfig]):
+    name = "hopper/WideForward"
+    pass_name = Pass.FORWARD
+    widest_head = WIDEST_HEAD
+
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        is_wide = WIDEST_FUSED_HEAD < max(problem.dim, problem.value_dim) <= WIDEST_HEAD
+        return super().priority(problem, chip) if is_wide and problem.queries > FEW_QUERIES else None
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[WideForwardConfig]:
+        return configs.wide_forward_configs(problem, chip)
+
+    def run(self, problem: AttentionProblem, config: WideForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
+        problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
+        return wide_forward(problem, config, chip, inputs)
 
 
 class Decode(_HopperKernel[DecodeConfig]):
@@ -146,29 +165,17 @@ class Backward(_HopperKernel[BackwardConfig]):
         return lookups.run_hoisted(lambda own, arrays: backward(own, config, chip, arrays), problem, inputs)
 
 
-class FewKeysBackward(_HopperKernel[FewKeysConfig]):
+class FewKeysBackward(FewKeysKernel):
     name = "hopper/FewKeysBackward"
-    pass_name = Pass.BACKWARD
-    nearby_ranks = 4
+    backend, claim, variant = HOPPER, Priority.SPECIALIST, by_queries
+
+
+class AllKeysBackward(FewKeysKernel):
+    name = "hopper/AllKeysBackward"
+    backend, claim, variant = HOPPER, Priority.SPECIALIST, by_keys
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        is_half = problem.dtype in (jnp.bfloat16, jnp.float16)
-        if not (problem.is_backward and is_half) or lookups.unsupported_reason(problem, gathers=True):
-            return None
-        suits = few_keys.suits(lookups.hoisted_problem(problem, gathers=True), chip)
-        return Priority.SPECIALIST if suits else None
-
-    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[FewKeysConfig]:
-        return few_keys.configs(problem, chip)
-
-    def other_configs(
-        self, problem: AttentionProblem, chip: Chip, knobs: Mapping[str, Any]
-    ) -> list[FewKeysConfig]:
-        return []
-
-    def run(self, problem: AttentionProblem, config: FewKeysConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
-        return few_keys.backward(problem, config, chip, inputs)
+        return None if FEW_KEYS.priority(problem, chip) is not None else super().priority(problem, chip)
 
 
 def why_unreadable(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> str | None:
@@ -194,4 +201,5 @@ def _unpacked_if_needed(
     return readable, inputs if readable is problem else cache.copy(problem, inputs)
 
 
-FORWARD, BACKWARD, DECODE, FEW_KEYS = Forward(), Backward(), Decode(), FewKeysBackward()
+FORWARD, WIDE_FORWARD, DECODE = Forward(), WideForward(), Decode()
+BACKWARD, FEW_KEYS, ALL_KEYS = Backward(), FewKeysBackward(), AllKeysBackward()

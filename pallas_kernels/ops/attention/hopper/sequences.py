@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.backends.mosaic.common.indexing import Ref
+from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.core.padding import align_rows
 from pallas_kernels.core.problem import Arrays
@@ -36,8 +36,8 @@ def prepare(inputs: Arrays, rows: dict[str, int], cleaned: tuple[str, ...]) -> d
     return prepared
 
 
-def load(refs: dict[str, Ref], name: str, tile: Tile, place: Place, barrier: Ref) -> None:
-    """Starts to copy the block at `place`."""
+def load(refs: dict[str, Ref], name: str, tile: Tile, place: Place, barrier: Ref, column: Index = 0) -> None:
+    """Starts to copy the block at `place`, from `column` on."""
     batch, head, block = place
     first = block * tile.rows
     if "page_table" in refs and name in CACHED:
@@ -45,8 +45,8 @@ def load(refs: dict[str, Ref], name: str, tile: Tile, place: Place, barrier: Ref
     if "query_rows" in refs and name == "query":
         first += select(refs["query_rows"], batch, head)[0]
         return tile.load(refs[name], (0, first, head, 0), barrier, rows_axis=1)
-    whole = functools.partial(tile.load, refs[name], (batch, first, head, 0), barrier, rows_axis=1)
+    whole = functools.partial(tile.load, refs[name], (batch, first, head, column), barrier, rows_axis=1)
     if f"{name}_edge" not in refs:
         return whole()
-    edge = functools.partial(tile.load, refs[f"{name}_edge"], (batch, 0, head, 0), barrier, rows_axis=1)
+    edge = functools.partial(tile.load, refs[f"{name}_edge"], (batch, 0, head, column), barrier, rows_axis=1)
     lax.cond(first + tile.rows > select(refs[_LENGTHS[name]], batch, head)[0], edge, whole)

@@ -205,6 +205,11 @@ def take(cut: Arrays, row: jax.Array | int, column: jax.Array | int) -> dict[str
     return {name: _take(_take(x, row), column) for name, x in cut.items()}
 
 
+def take_row(cut: Arrays, row: jax.Array) -> dict[str, jax.Array]:
+    """The same, cut for this row alone. XLA would not move the slices out of a loop over the columns."""
+    return {name: _take(x, row)[None] for name, x in cut.items()}
+
+
 def add_at(cut: Arrays, row: jax.Array | int, column: jax.Array | int, parts: Arrays) -> dict[str, jax.Array]:
     """The transpose of `take`, in place."""
 

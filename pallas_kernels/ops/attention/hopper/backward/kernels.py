@@ -14,7 +14,14 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import mosaic_tables, scores
-from pallas_kernels.ops.attention.backward import centres_keys, key_centre, postprocess, preprocess
+from pallas_kernels.ops.attention.backward import (
+    centres_keys,
+    key_centre,
+    postprocess,
+    preprocess,
+    sum_splits,
+    summed_like_bias,
+)
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule, sequences
 from pallas_kernels.ops.attention.hopper.backward import dq_accumulator
 from pallas_kernels.ops.attention.hopper.backward.mainloop import body
@@ -78,7 +85,7 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     if is_summed:
         found["d_query"] = d_query * scores.late_scale(problem)
     if "bias" in problem.auxiliary_gradients:
-        found["d_bias"] = bias_gradient(raw["d_bias"].swapaxes(2, 3), inputs["bias"].shape)
+        found["d_bias"] = summed_like_bias(problem, raw["d_bias"].swapaxes(2, 3))
     return postprocess(problem, inputs, rows, found)
 
 
@@ -171,17 +178,3 @@ def _sums(problem: AttentionProblem, kernel: GradientKernel) -> dict[str, jax.Sh
         shape = (batch, heads, pl.align_to(keys, TILE), queries if bias_queries > 1 else 8)
         sums["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     return {**sums, **(mosaic_tables.sums(problem) if "key" in kernel.makes else {})}
-
-
-def sum_splits(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return gradient[..., : shape[3]].reshape(*shape[:3], -1, shape[3]).astype(jnp.float32).sum(3)
-
-
-def bias_gradient(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """From whole blocks, in which an axis that the bias lacks is still to be summed."""
-    for axis in (2, 3):
-        kept = shape[axis]
-        gradient = (
-            lax.slice_in_dim(gradient, 0, kept, axis=axis) if kept > 1 else gradient.sum(axis, keepdims=True)
-        )
-    return gradient

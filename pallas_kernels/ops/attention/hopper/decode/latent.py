@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backends.mosaic.common import gather_scatter, lanes, layouts
+from pallas_kernels.backends.mosaic.common import gather_scatter, layouts
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import tiles
@@ -27,7 +27,7 @@ from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
 from pallas_kernels.ops.attention import cache, scores
 from pallas_kernels.ops.attention.hopper import pages
-from pallas_kernels.ops.attention.hopper.accumulate import STRIP
+from pallas_kernels.ops.attention.hopper.accumulate import STRIP, rescaled_if_moved
 from pallas_kernels.ops.attention.hopper.decode import mainloop, merge
 from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig, Producer, Role
 from pallas_kernels.ops.attention.hopper.decode.pack_gqa import Pack, PackBlock, Partial
@@ -122,12 +122,6 @@ class _Half(Role[Scratch]):
             return if_whole()
         lax.cond(segment.first_split == segment.last_split, if_whole, if_split)
 
-    def rescaled(self, out: jax.Array, rescale: jax.Array) -> jax.Array:
-        """After a few blocks of keys, most warps have no row whose maximum has moved."""
-        has_moved = lanes.any_above(layouts.spread(1 - rescale, (PACK, STRIP), 0), 0.0)
-        branches = lambda: mma.accumulator(self.softmax.scaled(out, rescale)), lambda: mma.accumulator(out)
-        return mma.value(lax.cond(has_moved, *branches))
-
 
 class _Leader(_Half):
     first_column = 0
@@ -196,7 +190,7 @@ class _Leader(_Half):
         Tile.of(self.scratch.weights.data).write(weights)
         proxy_fence()
         plgpu.barrier_arrive(written)
-        return item + 1, (rows, self.add_values(self.rescaled(out, rescale), weights, item))
+        return item + 1, (rows, self.add_values(rescaled_if_moved(self.softmax, out, rescale), weights, item))
 
     def _post(self, factor: jax.Array) -> None:
         _, written = self.scratch.factors.acquire(1)
@@ -225,7 +219,7 @@ class _Follower(_Half):
     def _step(self, _: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (item, out), weights = state, self.scratch.weights
         self.scratch.rings[0].wait(item)
-        out = self.rescaled(out, self._receive())
+        out = rescaled_if_moved(self.softmax, out, self._receive())
         out = mma.value(
             mma.Accumulator(*mma.pinned([mma.accumulator(out)]))
         )  # Before it waits for the weights.
