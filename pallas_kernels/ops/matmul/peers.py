@@ -14,7 +14,9 @@ from pallas_kernels.ops.matmul.workload import Matmul, plain_matmul
 
 def _xla(call: Matmul, inputs: Inputs) -> jax.Array:
     if call.groups:
-        return lax.ragged_dot(inputs["lhs"], inputs["rhs"], inputs["group_sizes"])
+        return lax.ragged_dot(
+            inputs["lhs"], inputs["rhs"], inputs["group_sizes"], preferred_element_type=call.out_dtype
+        )
     return plain_matmul(call, {name: _dequantized(x, call.dtype) for name, x in inputs.items()})
 
 

@@ -137,8 +137,11 @@ def expected(call: Matmul, inputs: Inputs) -> jax.Array:
 
 
 def plain_matmul(call: Matmul, inputs: Inputs) -> jax.Array:
-    """As a JAX user writes it, in the dtype of the inputs."""
-    out = lax.dot_general(inputs["lhs"], inputs["rhs"], call.dimension_numbers)
+    """As a JAX user writes it, in the dtype of the inputs unless the call asks for a wider one."""
+    out_dtype = max(inputs["lhs"].dtype, jnp.dtype(call.out_dtype or call.dtype), key=lambda x: x.itemsize)
+    out = lax.dot_general(
+        inputs["lhs"], inputs["rhs"], call.dimension_numbers, preferred_element_type=out_dtype
+    )
     if call.bias:
         out += inputs["bias"][None]
     if call.activation:
