@@ -1,12 +1,15 @@
-"""Fine-tunes GPT-2 on Python's language reference, once with products in bfloat16 and once in FP8.
+"""Fine-tunes GPT-2 on two texts of Python's documentation, with products in bfloat16 and in FP8.
 
 python -m benchmarks.fine_tuning [MODEL] [--steps N] [--output FILE]
 """
 
 import argparse
+import ast
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -44,26 +47,48 @@ def loss_of(config: Mapping[str, Any], compute_dtype: str, weights: Weights, tok
     return pk.linear_cross_entropy(x, embedding, tokens[:, 1:], vocabulary_axis=0, compute_dtype=BF16)
 
 
-def fine_tune(
-    config: Mapping[str, Any], compute_dtype: str, weights: Weights, batches: np.ndarray
-) -> list[float]:
-    """The loss of each batch, before the step that learns from it."""
-    rate = optax.warmup_cosine_decay_schedule(0, 5e-5, len(batches) // 10, len(batches))
+def language_reference() -> str:
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
+def docstrings() -> str:
+    """Of the standard library."""
+    root, documented = Path(sysconfig.get_path("stdlib")), (ast.Module, ast.ClassDef, ast.FunctionDef)
+    files = (
+        x
+        for x in sorted(root.rglob("*.py"))
+        if Path(x.relative_to(root).parts[0]).stem in sys.stdlib_module_names
+    )
+    nodes = (
+        node for x in files for node in ast.walk(ast.parse(x.read_bytes())) if isinstance(node, documented)
+    )
+    return "\n\n".join(dict.fromkeys(filter(None, map(ast.get_docstring, nodes))))
+
+
+TEXTS = {"docstrings": docstrings, "language reference": language_reference}
+
+
+def fine_tuner(
+    loss_of: Callable[[Weights, jax.Array], jax.Array], steps: int
+) -> Callable[[Weights, np.ndarray], list[float]]:
+    """The function gives the loss of each batch, before the step that learns from it."""
+    rate = optax.warmup_cosine_decay_schedule(0, 5e-5, steps // 10, steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
 
     @jax.jit(donate_argnums=(0, 1))
     def step(weights: Weights, moments: Any, tokens: jax.Array) -> tuple[Weights, Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(functools.partial(loss_of, config, compute_dtype))(
-            weights, tokens
-        )
+        loss, gradients = jax.value_and_grad(loss_of)(weights, tokens)
         updates, moments = optimizer.update(gradients, moments, weights)
         return optax.apply_updates(weights, updates), moments, loss
 
-    weights, moments, losses = jax.tree.map(jnp.copy, weights), optimizer.init(weights), []
-    for tokens in batches:
-        weights, moments, loss = step(weights, moments, tokens)
-        losses.append(loss)
-    return [round(float(loss), 4) for loss in losses]
+    def fine_tune(weights: Weights, batches: np.ndarray) -> list[float]:
+        weights, moments, losses = jax.tree.map(jnp.copy, weights), optimizer.init(weights), []
+        for tokens in batches:
+            weights, moments, loss = step(weights, moments, tokens)
+            losses.append(loss)
+        return [round(float(loss), 4) for loss in losses]
+
+    return fine_tune
 
 
 def final_gap(losses: Mapping[str, Sequence[float]]) -> float:
@@ -82,22 +107,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, help="a JSON file")
     options = parser.parse_args(arguments)
     saved = figures.read(options.output)
-    config, weights, tokens = load(options.model, "\n".join(dict.fromkeys(topics.values())))
+    config, weights, encode = load(options.model)
     if config["model_type"] != "gpt2":
         parser.error(f"{options.model} is a {config['model_type']} model, not a GPT-2.")
-    starts = np.random.default_rng(0).integers(
-        len(tokens) - options.length, size=(options.steps, options.batch, 1)
-    )
-    losses = {
-        run: fine_tune(config, run, weights, tokens[starts + np.arange(options.length + 1)]) for run in RUNS
-    }
-    for run in RUNS:
-        print(f"{run}: from {losses[run][0]} to {losses[run][-1]}")
-    print(f"At the end, the loss in FP8 differs by {final_gap(losses):+.2%}.")
+    tuners = {run: fine_tuner(functools.partial(loss_of, config, run), options.steps) for run in RUNS}
+    rows = []
+    for name, read in TEXTS.items():
+        tokens, shape = encode(read()), (options.steps, options.batch, 1)
+        starts = np.random.default_rng(0).integers(len(tokens) - options.length, size=shape)
+        batches = tokens[starts + np.arange(options.length + 1)]
+        losses = {run: fine_tune(weights, batches) for run, fine_tune in tuners.items()}
+        rows.append({"text": name, "tokens": len(tokens), "gap": final_gap(losses), "losses": losses})
+        print(f"On the {name}, the loss in FP8 ends {final_gap(losses):+.2%} from that in bfloat16.")
     if options.output:
-        about = {"model": Path(options.model).name, "batch": options.batch, "length": options.length}
+        about = {"model": Path(options.model).name} | {
+            x: getattr(options, x) for x in ("steps", "batch", "length")
+        }
         figures.write(
-            options.output, saved | about | {"gap": final_gap(losses), "losses": losses} | circumstances(None)
+            options.output, {"device_kind": saved["device_kind"], **about, "rows": rows} | circumstances(None)
         )
 
 

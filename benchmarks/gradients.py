@@ -101,8 +101,8 @@ ARCHITECTURES = {"gpt2": _gpt2, "gpt_neox": _gpt_neox}
 
 
 def compare(model: str, contenders: Mapping[str, Attend]) -> dict[str, Any]:
-    config, weights, tokens = load(model, topics["execmodel"] + topics["types"])
-    tokens = tokens[: BATCH * (TOKENS + 1)].reshape(BATCH, -1)
+    config, weights, encode = load(model)
+    tokens = encode(topics["execmodel"] + topics["types"])[: BATCH * (TOKENS + 1)].reshape(BATCH, -1)
     architecture = functools.partial(ARCHITECTURES[config["model_type"]], config)
 
     def loss(attend: Attend, weights: Weights) -> jax.Array:

@@ -1,7 +1,7 @@
 """Published models, as their weights by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from examples.generate import load_tokenizer
 type Weights = Mapping[str, jax.Array]
 
 
-def load(model: str, text: str) -> tuple[dict[str, Any], Weights, np.ndarray]:
-    """The config, the weights with float16's precision, and the tokens of `text`."""
+def load(model: str) -> tuple[dict[str, Any], Weights, Callable[[str], np.ndarray]]:
+    """The config, the weights with float16's precision, and a function from text to tokens."""
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     folder = Path(
         model if Path(model).is_dir() else huggingface_hub.snapshot_download(model, allow_patterns=files)
@@ -28,8 +28,11 @@ def load(model: str, text: str) -> tuple[dict[str, Any], Weights, np.ndarray]:
         for name, x in stored.items()
         if x.ndim <= 2
     }
-    tokens = np.array(load_tokenizer(folder / "tokenizer.json").encode(text).ids, np.int32)
-    return json.loads((folder / "config.json").read_bytes()), weights, tokens
+    config, tokenizer = (
+        json.loads((folder / "config.json").read_bytes()),
+        load_tokenizer(folder / "tokenizer.json"),
+    )
+    return config, weights, lambda text: np.array(tokenizer.encode(text).ids, np.int32)
 
 
 def layer_norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
