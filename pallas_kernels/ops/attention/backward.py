@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays, is_symbolic
 from pallas_kernels.ops.attention import scores, visibility
 from pallas_kernels.ops.attention.problem import NO_WEIGHTS, AttentionProblem
@@ -33,7 +34,7 @@ def preprocess(
 
     `delta` is what the softmax subtracts from each weight's gradient. The two nearly cancel, so it must see
     `d_out` as the kernel's products do, which may have `rounded` float32.
-    `log2_sum` is +inf in a row that has no weights, so pad it with that.
+    `log2_sum` is +inf in a row that has no weights.
     """
     log_sum = inputs["log_sum"]
     d_out = rounded(inputs["d_out"]).astype(log_sum.dtype)
@@ -48,6 +49,11 @@ def preprocess(
         "delta": jnp.where(is_live, delta, 0.0),
         "row_max": inputs["row_max"],
     }
+
+
+def padded_rows(rows: Arrays, block: int) -> dict[str, jax.Array]:
+    """Those of `preprocess`, in whole blocks of queries. The padding has no weights."""
+    return {name: pad_to(x, -1, block, jnp.inf if name == "log2_sum" else 0) for name, x in rows.items()}
 
 
 def centres_keys(problem: AttentionProblem) -> bool:

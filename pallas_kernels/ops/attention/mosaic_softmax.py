@@ -15,6 +15,7 @@ from pallas_kernels.ops.attention.softmax import Layout, OnlineSoftmax, Rows, fi
 
 _COARSE = 2.0**27
 """An exponent from which float32 steps by 8 or more, so that only ties with the maximum have any weight."""
+_HUGE = 2.0**126
 
 
 class QueriesAsRows(Layout):
@@ -64,14 +65,12 @@ class FusedSoftmax(OnlineSoftmax):
         return super().empty(row_max, zeros)
 
     def weights(self, values: jax.Array, row_max: jax.Array) -> jax.Array:
-        if self.problem.has_unbounded_scores:  # Scaling first would overflow the lowest float.
-            return super().weights(values, row_max)
         return self._exponentials(values, *self._line(row_max))
 
     def rescale(self, old_max: jax.Array, row_max: jax.Array) -> jax.Array:
-        if self.problem.has_unbounded_scores:
-            return super().rescale(old_max, row_max)
-        return jnp.exp2(self._line(old_max)[1] - self._line(row_max)[1])
+        (old_slope, old_shift), (slope, shift) = self._line(old_max), self._line(row_max)
+        factor = jnp.exp2(old_shift - shift)
+        return jnp.where(old_slope == slope, factor, 0.0) if self.problem.has_unbounded_scores else factor
 
     def stale_weights(self, values: jax.Array, row_max: jax.Array) -> jax.Array:
         """Relative to the maximum before this block. They are infinite in rows that need another slope."""
@@ -95,6 +94,8 @@ class FusedSoftmax(OnlineSoftmax):
     def _line(self, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
         unit = scores.log2_unit(self.problem)
         slope = jnp.where(abs(row_max) < _COARSE / unit, unit, 2.0 ** math.ceil(math.log2(unit)))
+        if self.problem.has_unbounded_scores:  # The lowest float, which masks often are, must not overflow.
+            slope = jnp.where(abs(row_max) < _HUGE, slope, 1.0)
         # As a plain product, it could be fused into the subtraction that follows, and so go unrounded.
         return slope, layouts.multiply_add(row_max, slope, layouts.full(row_max.shape, 0.0))
 

@@ -6,13 +6,14 @@ larger than any that a fused kernel could hold, so they ask less of L2. One bloc
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.backends.mosaic.ampere import AMPERE
-from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
@@ -31,8 +32,51 @@ from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_a
 from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
 
 _BLOCKS = (256, 512, 1024, 2048, 4096)
+_TILE = 128
+"""Blocks are whole tiles of the kernels."""
 _MOST_SCORES = 2**26
 """Of a block. The backward pass holds 12 bytes for each."""
+
+
+class KernelTiling(Tiling):
+    narrows = True
+
+    def __init__(
+        self, matmul: Kernel, chip: Chip, config: Config, problem: AttentionProblem, inputs: Arrays
+    ) -> None:
+        super().__init__(problem, config, inputs, multiple=_TILE)
+        self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
+        self._matmul, self.chip = matmul, chip
+
+    def multiply(
+        self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None
+    ) -> jax.Array:
+        inputs = {
+            name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
+            for name, x in (("lhs", lhs), ("rhs", rhs))
+        }
+        inputs |= {} if total is None else {"residual": total.reshape(-1, *total.shape[2:])}
+        left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
+        product = plain_product(inputs, left, right, ("m", "n"), precision=None)
+        out = self._matmul.run(product, self._config(product), self.chip, inputs)["out"]
+        return out.reshape(*lhs.shape[:2], *out.shape[1:])
+
+    def _config(self, product: MatmulProblem) -> object:
+        """Without split-K, both passes get the same bits of a score."""
+        return next(x for x in self._matmul.configs(product, self.chip) if x.splits == 1)
+
+    def over_queries(self, by_key: jax.Array, rows: jax.Array) -> jax.Array:
+        """The transpose of a block, times a row for each of its queries."""
+        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2))
+
+
+class Recomputed(NamedTuple):
+    """Of a block of scores."""
+
+    weights: jax.Array
+    """After dropout."""
+    d_dots: jax.Array
+    d_bias: jax.Array | None
 
 
 class WideAttention(Kernel[AttentionProblem, Config]):
@@ -56,15 +100,14 @@ class WideAttention(Kernel[AttentionProblem, Config]):
         return [config for config in configs if not longest or config.block_k <= longest]
 
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
-        tiling = functools.partial(_KernelTiling, registry.kernels("matmul", self.backend)[0], chip, config)
+        tiling = functools.partial(KernelTiling, registry.kernels("matmul", self.backend)[0], chip, config)
         if problem.is_backward:
-            return _backward(tiling(problem, inputs))
+            return _backward(tiling(problem, inputs), self.recomputer)
         return batch_invariant(lambda part, own: attend_rows(tiling(part, own)), problem, inputs)
 
-
-class HopperWide(WideAttention):
-    name = "hopper/Wide"
-    backend = HOPPER
+    def recomputer(self, tiling: KernelTiling, rows: Arrays) -> Callable[[Block], Recomputed]:
+        """`rows` are those of `preprocess`. Here each block has its own part of them."""
+        return functools.partial(_recompute, tiling)
 
 
 class AmpereWide(WideAttention):
@@ -72,42 +115,12 @@ class AmpereWide(WideAttention):
     backend = AMPERE
 
 
-ON_HOPPER, ON_AMPERE = HopperWide(), AmpereWide()
+ON_AMPERE = AmpereWide()
 
 
-class _KernelTiling(Tiling):
-    narrows = True
-
-    def __init__(
-        self, matmul: Kernel, chip: Chip, config: Config, problem: AttentionProblem, inputs: Arrays
-    ) -> None:
-        super().__init__(problem, config, inputs)
-        self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
-        self._matmul, self._chip = matmul, chip
-
-    def multiply(
-        self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None
-    ) -> jax.Array:
-        inputs = {
-            name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
-            for name, x in (("lhs", lhs), ("rhs", rhs))
-        }
-        inputs |= {} if total is None else {"residual": total.reshape(-1, *total.shape[2:])}
-        left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
-        product = plain_product(inputs, left, right, ("m", "n"), precision=None)
-        out = self._matmul.run(product, self._config(product), self._chip, inputs)["out"]
-        return out.reshape(*lhs.shape[:2], *out.shape[1:])
-
-    def _config(self, product: MatmulProblem) -> object:
-        """Without split-K, both passes get the same bits of a score."""
-        return next(x for x in self._matmul.configs(product, self._chip) if x.splits == 1)
-
-    def over_queries(self, by_key: jax.Array, rows: jax.Array) -> jax.Array:
-        """The transpose of a block, times a row for each of its queries."""
-        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2))
-
-
-def _backward(tiling: _KernelTiling) -> Arrays:
+def _backward(
+    tiling: KernelTiling, recomputer: Callable[[KernelTiling, Arrays], Callable[[Block], Recomputed]]
+) -> Arrays:
     problem, inputs = tiling.problem, tiling.inputs
     rows = preprocess(problem, inputs)
     arrays = {name: inputs[name] for name in (*MAIN_OPERANDS, *problem.auxiliary_operands)}
@@ -115,14 +128,15 @@ def _backward(tiling: _KernelTiling) -> Arrays:
     cut = tiling.cut(arrays) | {"d_out": tiling.cut({"out": inputs["d_out"]})["out"]}
     if centres_keys(problem):
         cut["key_centre"] = key_centre(problem, inputs)[None, None, :, :, None]
-    counts, column = tiling.visits()
+    (counts, column), recompute = tiling.visits(), recomputer(tiling, rows)
 
     def add_row(sums: Arrays, row: jax.Array) -> tuple[Arrays, Arrays]:
         own = take_row(cut, row)
 
         def add_block(visit: jax.Array, both: tuple[Arrays, jax.Array]) -> tuple[Arrays, jax.Array]:
             (sums, d_query), at = both, column(row, visit)
-            terms = _gradients(tiling, tiling.block(own, row, at), d_query)
+            block = tiling.block(own, row, at)
+            terms = _gradients(tiling, block, recompute(block), d_query)
             return add_at(sums, row, at, terms), terms["query"]
 
         sums, d_query = lax.fori_loop(0, counts[row], add_block, (sums, tiling.per_row(problem.dim)))
@@ -137,22 +151,25 @@ def _backward(tiling: _KernelTiling) -> Arrays:
     return postprocess(problem, inputs, rows, {f"d_{name}": x for name, x in sums.items()})
 
 
-def _gradients(tiling: _KernelTiling, block: Block, d_query: jax.Array) -> Arrays:
-    """One block's terms. That of the queries is added to `d_query`."""
+def _recompute(tiling: KernelTiling, block: Block) -> Recomputed:
     problem, (query, key, value, d_out) = tiling.problem, map(block.read, (*MAIN_OPERANDS, "d_out"))
     scored = scores.from_dots(problem, block, tiling.dots(query, key), partial=True)
     weights = scores.probabilities(problem, scored.values - block.read("row_max"), block.read("log2_sum"))
     d_weights = tiling.dots(d_out, value)
     d_bias, d_dots = scores.gradients(problem, block, scored, weights, d_weights, block.read("delta"))
-    centred = key - block.read("key_centre") if centres_keys(problem) else key
+    return Recomputed(scores.after_dropout(problem, block, weights), d_dots, d_bias)
+
+
+def _gradients(tiling: KernelTiling, block: Block, found: Recomputed, d_query: jax.Array) -> Arrays:
+    """One block's terms. That of the queries is added to `d_query`."""
+    key = block.read("key") - block.read("key_centre") if centres_keys(tiling.problem) else block.read("key")
+    total = tiling.multiply(tiling.grouped(found.d_dots), key, (3, 2), tiling.grouped(d_query))
     terms = {
-        "query": tiling.multiply(tiling.grouped(d_dots), centred, (3, 2), tiling.grouped(d_query)).reshape(
-            d_query.shape
-        ),
-        "key": tiling.over_queries(d_dots, query),
-        "value": tiling.over_queries(scores.after_dropout(problem, block, weights), d_out),
+        "query": total.reshape(d_query.shape),
+        "key": tiling.over_queries(found.d_dots, block.read("query")),
+        "value": tiling.over_queries(found.weights, block.read("d_out")),
     }
-    if "bias" in problem.auxiliary_gradients:
+    if found.d_bias is not None and "bias" in tiling.problem.auxiliary_gradients:
         shared = [axis for axis, size in enumerate(block.read("bias").shape) if size == 1]
-        terms["bias"] = d_bias.sum(shared, keepdims=True)
+        terms["bias"] = found.d_bias.sum(shared, keepdims=True)
     return terms

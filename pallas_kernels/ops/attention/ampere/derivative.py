@@ -11,12 +11,11 @@ from pallas_kernels.backends.mosaic.ampere import mma, unpack
 from pallas_kernels.backends.mosaic.ampere.tiles import Tile
 from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import divide
-from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.ampere import operands
 from pallas_kernels.ops.attention.ampere.block import Block
-from pallas_kernels.ops.attention.backward import ROWS
+from pallas_kernels.ops.attention.backward import ROWS, padded_rows
 from pallas_kernels.ops.attention.visibility import Blocking
 
 
@@ -24,7 +23,7 @@ def flat_statistics(rows: Arrays, blocking: Blocking) -> Arrays:
     """What `preprocess` made. Where queries stream past, each block's statistics are one row to fetch."""
     if blocking.tiles == "queries":
         return {name: rows[name].ravel() for name in ROWS}
-    padded = [pad_to(rows[name], 2, blocking.queries, jnp.inf if name == "log2_sum" else 0) for name in ROWS]
+    padded = list(map(padded_rows(rows, blocking.queries).get, ROWS))
     # Fused into the concatenation, the sums of `delta` would each be one thread's, and ten times slower.
     blocks = [x.reshape(-1, blocking.queries) for x in lax.optimization_barrier(padded)]
     return {"statistics": jnp.concatenate(blocks, 1)}

@@ -66,14 +66,16 @@ class Tiling:
     narrows = False
     """Whether `multiply` rounds its operands to the problem's dtype."""
 
-    def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays) -> None:
+    def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays, multiple: int = 1) -> None:
+        """The sides of the blocks are rounded up to a `multiple`."""
         self.problem = dataclasses.replace(
             problem,
             score_mod=problem.score_mod and problem.score_mod.for_autodiff(),
             mask_mod=problem.mask_mod and problem.mask_mod.for_autodiff(),
         )
         self.inputs = inputs
-        self.blocking = config.blocking(problem)
+        sides = dataclasses.astuple(config.blocking(problem))[:2]
+        self.blocking = visibility.Blocking(*(side + -side % multiple for side in sides))
         self.rows = -(-problem.queries // self.blocking.queries)
         self.columns = -(-problem.keys // self.blocking.keys)
         self.dtype = problem.score_dtype

@@ -17,6 +17,7 @@ from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import (
     centres_keys,
     key_centre,
+    padded_rows,
     postprocess,
     preprocess,
     sum_splits,
@@ -112,8 +113,7 @@ def _run(
     )
     arrays = sequences.prepare(inputs, loaded, cleaned=tuple(loaded))
     arrays |= auxiliary.prepare(problem, inputs, kernel.blocking) | order.tables(plan)
-    for name, row in rows.items():
-        row = pad_to(row, -1, kernel.blocking.queries, jnp.inf if name == "log2_sum" else 0)
+    for name, row in padded_rows(rows, kernel.blocking.queries).items():
         arrays[name] = lax.bitcast_convert_type(row, jnp.int32)  # as the scheduler's, whose buffer they share
     if "query" in kernel.makes and centres_keys(problem):
         arrays["key_centre"] = pad_to(key_centre(problem, inputs), -1, tiles.chunk_width(problem.dtype))

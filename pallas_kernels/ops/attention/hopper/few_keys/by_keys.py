@@ -26,7 +26,7 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.padding import align_rows, pad_to
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import few_keys, scores
-from pallas_kernels.ops.attention.backward import ROWS, centres_keys, key_centre, preprocess
+from pallas_kernels.ops.attention.backward import ROWS, centres_keys, key_centre, padded_rows, preprocess
 from pallas_kernels.ops.attention.few_keys import FewKeysConfig, Steps
 from pallas_kernels.ops.attention.hopper import auxiliary, sequences
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
@@ -71,8 +71,8 @@ def backward(problem: AttentionProblem, config: FewKeysConfig, chip: Chip, input
     loaded = dict.fromkeys(_STREAMED, _BLOCK) | dict.fromkeys(_RESIDENT, blocking.keys)
     arrays = sequences.prepare(inputs, loaded, cleaned=tuple(loaded))
     arrays |= auxiliary.prepare(problem, inputs, blocking) | {x: align_rows(inputs[x]) for x in OUTPUT}
-    rows = preprocess(problem, inputs)
-    arrays |= {x: pad_to(rows[x], -1, _BLOCK, jnp.inf if x == "log2_sum" else 0) for x in _STATISTICS}
+    rows = padded_rows(preprocess(problem, inputs), _BLOCK)
+    arrays |= {name: rows[name] for name in _STATISTICS}
     if centres_keys(problem):
         arrays["key_centre"] = pad_to(key_centre(problem, inputs), -1, tiles.chunk_width(problem.dtype))
 
@@ -201,14 +201,23 @@ class _Consumer(_Role):
             slot = self.scratch.streamed.wait(item)
             pl.when(self.index == 0)(lambda: self._make_delta(item))
             plgpu.barrier_wait(self.scratch.has_delta.at[slot])
+            # Each product is issued before the wait for the two ahead of it, for which there are registers.
+            running = self._start_dots("key", item, 0)
             for band, first in enumerate(bands):
                 corner = self.index * self.own_keys + first, number * _BLOCK
                 block = RegisterBlock(self.problem, _blocking(self.problem), self.refs, batch, head, *corner)
-                totals[band] = self._add_band(item, block.prefetched(), first, totals[band])
-            plgpu.commit_smem()
+                started = self._start_gradients(item, block.prefetched(), first, running, totals[band])
+                if first == bands[-1]:
+                    plgpu.commit_smem()
+                    running = self._start_dq(0)
+                else:
+                    running = self._start_dots("key", item, first + WARPGROUP_ROWS)
+                totals[band] = [mma.accumulator(mma.wait(total, pending=1)) for total in started]
             self.scratch.streamed.release(item, fence=False)
             for chunk, column in enumerate(self.chunks):
-                share = self._share_of_dq(batch, key_head, column)
+                share = self._share_of_dq(
+                    self._start_dq(column) if chunk else running, batch, key_head, column
+                )
                 self._join(item * len(self.chunks) + chunk, share, (batch, number * _BLOCK, head, column))
             return item + 1, totals
 
@@ -236,35 +245,45 @@ class _Consumer(_Role):
         self.scratch.outputs.release(item)
         plgpu.barrier_arrive(self.scratch.has_delta.at[self.scratch.streamed.slot(item)])
 
-    def _add_band(self, item: jax.Array, block: RegisterBlock, first: int, totals: _Totals) -> _Totals:
-        problem, depth = self.problem, mma.padded_depth(self.problem.dim, self.problem.dtype)
+    def _start_dots(self, resident: str, item: jax.Array, first: int) -> mma.Accumulator:
+        """Of a band of this consumer's keys with the queries, or of its values with `d_out`."""
+        depth = mma.padded_depth(self.problem.dim, self.problem.dtype)
+        band = self.operand(resident, columns=depth).row_band(
+            self.index * self.own_keys + first, WARPGROUP_ROWS
+        )
+        return mma.start(band, self.operand(_STREAMED[_RESIDENT.index(resident)], item, depth).T)
 
+    def _start_gradients(
+        self, item: jax.Array, block: RegisterBlock, first: int, dots: mma.Accumulator, totals: _Totals
+    ) -> _Totals:
         def row(name: str) -> jax.Array:
             return layouts.spread(layouts.load_vector(self.row(name, item), 1), block.shape, 1)
 
-        dots, d_weights = (
-            mma.start(
-                self.operand(left, columns=depth).row_band(block.first_row, WARPGROUP_ROWS),
-                self.operand(right, item, depth).T,
-            )
-            for left, right in zip(_RESIDENT, _STREAMED, strict=True)
-        )
+        problem, d_weights = self.problem, self._start_dots("value", item, first)
         scored = scores.from_dots(problem, block, mma.wait(dots, pending=1), partial=True)
         weights = scores.probabilities(problem, scored.values - row("row_max"), row("log2_sum"))
         _, d_dots = scores.gradients(problem, block, scored, weights, mma.wait(d_weights), row("delta"))
         lefts = [x.astype(problem.dtype) for x in (scores.after_dropout(problem, block, weights), d_dots)]
         rights = (self.operand(name, item, self.width) for name in reversed(_STREAMED))
-        running = list(map(mma.start, lefts, rights, totals))
+        started = list(map(mma.start, lefts, rights, totals))
         Tile.of(self.scratch.d_scores, self.index).row_band(first, WARPGROUP_ROWS).write(lefts[1])
-        return [mma.accumulator(mma.wait(total)) for total in running]
+        return started
 
-    def _share_of_dq(self, batch: jax.Array, key_head: jax.Array, column: int) -> jax.Array:
-        """With centred keys, it takes off their centre times each row's sum of rounded score gradients."""
+    def _start_dq(self, column: int) -> mma.Accumulator:
         keys = self.operand("key").row_band(self.index * self.own_keys, self.own_keys)
-        factors = Tile.of(self.scratch.d_scores, self.index).T, keys.column_band(column, self.chunks.step)
+        d_scores, ones = Tile.of(self.scratch.d_scores, self.index), self.scratch.ones
+        return mma.start(
+            d_scores.T,
+            keys.column_band(column, self.chunks.step),
+            ones=ones if "key_centre" in self.refs else None,
+        )
+
+    def _share_of_dq(
+        self, running: mma.Accumulator, batch: jax.Array, key_head: jax.Array, column: int
+    ) -> jax.Array:
+        """With centred keys, it takes off their centre times each row's sum of rounded score gradients."""
         if "key_centre" not in self.refs:
-            return mma.wait(mma.start(*factors))
-        running = mma.start(*factors, ones=self.scratch.ones)
+            return mma.wait(running)
         centre = layouts.load_vector(
             self.refs["key_centre"].at[batch, key_head, pl.ds(column, self.chunks.step)], 1
         )
