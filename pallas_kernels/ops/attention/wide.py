@@ -145,7 +145,8 @@ def _backward(
 
     names = ("key", "value", *{"bias"}.intersection(problem.auxiliary_gradients))
     zeros = {name: jnp.zeros(inputs[name].shape, jnp.float32) for name in names}
-    sums, by_row = lax.scan(add_row, tiling.cut(zeros), lax.iota(jnp.int32, tiling.rows))
+    nothing: Arrays = tiling.cut(zeros)
+    sums, by_row = lax.scan(add_row, nothing, lax.iota(jnp.int32, tiling.rows))
     (sums,) = jax.linear_transpose(tiling.cut, zeros)(sums)
     sums |= {"query": tiling.join(by_row)["out"], "key": sums["key"] * scores.late_scale(problem)}
     return postprocess(problem, inputs, rows, {f"d_{name}": x for name, x in sums.items()})

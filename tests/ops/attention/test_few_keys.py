@@ -1,4 +1,6 @@
-"""Hopper's backward kernel for a single block of keys."""
+"""The backward kernels in which a thread block holds all of a head's keys."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +10,23 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.dispatch.recording import record
 from tests.ops.attention import test_conformance as conformance
-from tests.ops.attention.harness import Case, assert_same_bits, inputs, ints, normal
+from tests.ops.attention import test_trained_numbers as trained
+from tests.ops.attention.harness import ON_GPU, Case, assert_same_bits, inputs, ints, normal
 from tests.ops.attention.test_hopper import choices, training_step
 from tests.ops.attention.test_trained_numbers import CAUSAL, Hard, common_parts, dominant_key, offset_scores
 from tests.support import offline
 
-NAME = "hopper/FewKeysBackward"
+BY_QUERIES, BY_KEYS, ON_AMPERE = "hopper/FewKeysBackward", "hopper/AllKeysBackward", "ampere/FewKeysBackward"
 LENGTHS = {"query_seq_lengths": ints(300, 70, 0, 128), "key_value_seq_lengths": ints(77, 0, 40, 64)}
-CORE = {
-    "swin": Case(inputs(3, 49, dim=32) | {"bias": normal((1, 2, 49, 49), jnp.bfloat16)}),
+DROPOUT = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+FEW = {
+    "swin": Case(inputs(3, 49, heads=1, dim=32) | {"bias": normal((1, 1, 49, 49), jnp.bfloat16)}),
     "common-parts": Hard(common_parts(128) | {"segment_ids": np.int32([np.arange(128) // 50])}),
-}
-MORE = {
+    "short-heads-with-biases-of-their-own": Case(
+        inputs(3, 20, 30, heads=6, kv_heads=3, dim=24)
+        | {"bias": normal((3, 6, 20, 30)), "key_value_seq_lengths": ints(30, 0, 7)}
+    ),
+    "many-short-heads": Case(inputs(91, 9, heads=3, dim=16) | {"bias": normal((1, 3, 1, 9))} | DROPOUT),
     "grouped-lengths": Case(inputs(4, 300, 77, heads=2, kv_heads=1, dim=40) | LENGTHS),
     "many-tiles": Case(inputs(45, 130, 20, heads=7, dim=16) | CAUSAL),
     "wide-float16": Case(inputs(1, 200, 64, dim=128, dtype=np.float16) | {"logits_soft_cap": 3.0}),
@@ -36,34 +43,89 @@ MORE = {
     "dominant-key": Hard(dominant_key(128) | CAUSAL),
     "common-parts-float16": Hard(common_parts(128) | CAUSAL, np.float16),
 }
+MORE = {
+    "common-parts-of-200": Hard(common_parts(130, 200)),
+    "wide-grouped-lengths": Case(inputs(4, 300, 77, heads=2, kv_heads=1, dim=72) | LENGTHS),
+    "wide-common-parts": Hard(common_parts(128, dim=128) | CAUSAL, np.float16),
+    "many-tiles-of-140": Case(inputs(45, 70, 140, heads=3, dim=16) | {"logits_soft_cap": 3.0}),
+    "mask-and-dropout": Case(inputs(2, 140, 256, dim=40) | {"mask": normal((2, 1, 140, 256)) > 0} | DROPOUT),
+    "mods-of-130": Case(
+        inputs(2, 130, heads=4) | {"score_mod": conformance.relative_bias, "mask_mod": conformance.prefix_lm}
+    ),
+    "offset-scores-of-256": Hard(offset_scores(1e4, 200, 256)),
+}
+CASES = FEW | MORE
+RUNS = [*itertools.product(FEW, [BY_QUERIES, ON_AMPERE]), *itertools.product(MORE, [BY_KEYS])]
+RUNS.remove(("wide-float16", ON_AMPERE))  # It has no registers for the cap.
 
 
-def backward_kernel(case, **extra):
-    function, arguments = case.program("hopper", **extra)
+def runs(*quick):
+    return [pytest.param(*run, marks=[] if run in quick else pytest.mark.slow) for run in RUNS]
+
+
+def backward_kernel(case, implementation, **extra):
+    function, arguments = case.program(implementation, **extra)
     return record(function, *arguments)[-1].kernel.name
 
 
-@pytest.mark.parametrize("name", [*CORE, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
-def test_it_is_as_accurate_as_plain_attention(name):
-    case = (CORE | MORE)[name]
-    assert backward_kernel(case) == NAME
-    case.check("hopper")
-
-
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if name == "common-parts" else pytest.mark.slow) for name in CORE | MORE],
+    ("name", "kernel"),
+    runs(
+        ("swin", BY_QUERIES),
+        ("common-parts", BY_QUERIES),
+        ("swin", ON_AMPERE),
+        ("common-parts-of-200", BY_KEYS),
+    ),
 )
-def test_it_lowers(name):
-    function, arguments = (CORE | MORE)[name].program("hopper")
-    assert "few_keys" in offline.lower_for(function, *arguments).as_text()
+def test_they_are_as_accurate_as_plain_attention(name, kernel):
+    implementation = kernel.partition("/")[0]
+    assert backward_kernel(CASES[name], implementation) == kernel
+    CASES[name].check(implementation)
+
+
+@pytest.mark.skipif(ON_GPU, reason="they run there")
+@pytest.mark.parametrize(
+    ("name", "kernel"), runs(("common-parts", BY_QUERIES), ("common-parts-of-200", BY_KEYS))
+)
+def test_they_lower(name, kernel):
+    function, arguments = CASES[name].program(kernel.partition("/")[0])
+    text = offline.lower_for(function, *arguments, chip="L4" if kernel == ON_AMPERE else "H100").as_text()
+    assert ("all_keys" if kernel == BY_KEYS else "few_keys") in text
+
+
+GENERAL_KNOBS = {"hopper": {"stages": 2}, "ampere": {"key_sweeps": 1}}
+ELSEWHERE = conformance.CORE | conformance.SHAPES | conformance.OPTIONS | trained.CORE | trained.MORE
+
+
+def has_few_keys(case, implementation):
+    _, keys, _, dim = case.arguments["key"].shape
+    is_whole = (
+        not case.arguments.keys() & {"sinks", "return_residual"} and case.arguments["key"].itemsize == 2
+    )
+    return is_whole and max(keys, 64) * max(dim, 64) <= 128 * (128 if implementation == "hopper" else 64)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("splits", [1, 3])
-def test_no_split_of_the_queries_lets_padding_in(splits):
-    case = Case(inputs(4, 600, 77, heads=1) | LENGTHS)
-    run = case.runner("hopper", config={"backward": {"query_splits": splits}})
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [(name, x) for name, case in ELSEWHERE.items() for x in GENERAL_KNOBS if has_few_keys(case, x)],
+)
+def test_the_general_kernels_pass_the_small_cases_of_the_other_suites_too(name, implementation):
+    config = {"backward": GENERAL_KNOBS[implementation]}
+    if (reason := ELSEWHERE[name].refusal(implementation)) and "float16" in reason:
+        pytest.skip(reason)
+    assert "Keys" not in backward_kernel(ELSEWHERE[name], implementation, config=config)
+    ELSEWHERE[name].check(implementation, config=config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("implementation", "dim", "splits"),
+    [("hopper", 64, 1), ("hopper", 64, 3), ("hopper", 72, 3), ("ampere", 64, 1), ("ampere", 64, 3)],
+)
+def test_no_split_of_the_queries_lets_padding_in(implementation, dim, splits):
+    case = Case(inputs(4, 600, 77, heads=1, dim=dim) | LENGTHS)
+    run = case.runner(implementation, config={"backward": {"query_splits": splits}})
     case.assert_close(clean := run())
 
     def poisoned(x, lengths):
@@ -76,15 +138,15 @@ def test_no_split_of_the_queries_lets_padding_in(splits):
 
 
 def test_the_knobs_of_the_general_kernel_still_select_it():
-    assert backward_kernel(CORE["swin"], config={"backward": {"stages": 3}}) == "hopper/Backward"
+    assert backward_kernel(FEW["swin"], "hopper", config={"backward": {"stages": 3}}) == "hopper/Backward"
 
 
 @pytest.mark.parametrize(
     "case",
-    [{"tokens": 129}, {"dim": 128}, {"arrays": {"sinks": ((8,), "float32")}}, {"value_dim": 32}],
+    [{"tokens": 257}, {"dim": 136}, {"arrays": {"sinks": ((8,), "float32")}}, {"value_dim": 32}],
     ids=["keys", "registers", "sinks", "widths"],
 )
-def test_what_it_cannot_hold_goes_to_the_general_kernel(case):
+def test_what_they_cannot_hold_goes_to_the_general_kernel(case):
     assert choices(**{"tokens": 128, "dim": 64} | case)[1].kernel.name == "hopper/Backward"
 
 
@@ -104,14 +166,16 @@ def test_long_queries_are_split_to_fill_the_chip():
         *(
             pytest.param(case, marks=pytest.mark.slow)
             for case in (
+                {"tokens": 256, "dim": 64},
+                {"tokens": 77, "dim": 128},
                 {"tokens": 64, "dim": 128, "is_causal": True},
                 {"tokens": 49, "dim": 32, "arrays": {"bias": ((1, 8, 49, 49), "bfloat16")}},
                 {"tokens": 100, "dim": 64, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
             )
         ),
     ],
-    ids=["plain", "wide", "bias", "dropout"],
+    ids=["plain", "by-keys", "wide-by-keys", "wide", "bias", "dropout"],
 )
-def test_its_products_stay_asynchronous(case):
+def test_their_products_stay_asynchronous(case):
     report = offline.compile_for_gpu(*training_step(**case))
-    assert "few_keys" in report.log and not report.serialized and max(report.spill_bytes) <= 160
+    assert "_keys" in report.log and not report.serialized and max(report.spill_bytes) <= 160

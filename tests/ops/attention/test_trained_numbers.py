@@ -1,6 +1,7 @@
 """Numbers like a trained model's: offsets, common parts, outliers, dominant keys and long rows."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -283,6 +284,27 @@ def test_each_query_that_matches_one_key_hugely_passes_its_whole_gradient_on(opt
     for size in (5, 100, 1000, 3000, 1e6):
         gradient = value_gradient(jnp.bfloat16(size * x), jnp.float32(0.11))
         np.testing.assert_array_equal(np.float32(gradient), 1, err_msg=f"{size=}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["hopper", "ampere"])
+@pytest.mark.parametrize("is_mod", [False, True], ids=["bias", "score-mod"])
+def test_a_maximum_may_rise_from_the_lowest_float_to_the_highest(is_mod, implementation):
+    """Each query's bias is constant over a third of the keys, in every order of these levels."""
+    levels = np.float32([np.finfo(np.float32).min, -9e37, -8e37, -1e9, 0, 8e37, 9e37])
+    bias = np.repeat(list(itertools.product(levels, repeat=3)), 128, axis=1)
+    query, key, value = (x * (name == "value") for name, x in inputs(1, *bias.shape, heads=1).items())
+
+    def add_level(score, batch, head, row, column):
+        return score + jnp.asarray(bias)[row, column]
+
+    option = {"score_mod": add_level} if is_mod else {"bias": bias}
+    out = jit(lambda *main: pk.flash_attention(*main, **option, implementation=implementation))(
+        query, key, value
+    )
+    is_highest = bias == bias.max(1, keepdims=True)
+    expected = is_highest @ np.float64(value[0, :, 0]) / is_highest.sum(1, keepdims=True)
+    np.testing.assert_allclose(np.float64(out[0, :, 0]), expected, rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -1,13 +1,18 @@
-"""Head dims past 256, whose blocks of scores pass between matmul kernels."""
+"""Head dims past 256."""
+
+import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_kernels as pk
+from pallas_kernels.ops.attention import softmax
 from tests.ops.attention import test_conformance as conformance
-from tests.ops.attention.harness import Case, inputs, ints, named, normal
+from tests.ops.attention.harness import Case, inputs, ints, jit, named, normal
 from tests.ops.attention.test_hopper import choices, training_step
-from tests.ops.attention.test_trained_numbers import CAUSAL, Hard, common_parts
+from tests.ops.attention.test_trained_numbers import CAUSAL, Hard, common_parts, noise
 from tests.support import offline
 
 BLOCKS = {name: {"block_q": 256, "block_k": 256} for name in ("forward", "backward")}
@@ -36,12 +41,65 @@ def test_they_are_as_accurate_as_plain_attention(name, implementation):
     CASES[name].check(implementation, config=BLOCKS)
 
 
+FUSED = CASES | {
+    "lengths-window-bias-as-mask": Case(
+        inputs(2, 300, 330, heads=2, kv_heads=1, dim=272, value_dim=456)
+        | {"key_value_seq_lengths": ints(330, 97), "query_seq_lengths": ints(131, 300)}
+        | {"local_window_size": (140, 0), "bias": np.where(normal((300, 330)) > 1, -1e30, 0).tolist()}
+    ),
+    "segments-and-mask-mod": Case(
+        inputs(2, 200, heads=1, dim=64, value_dim=384)
+        | {"segment_ids": conformance.documents([37, 150, 13], [200]), "mask_mod": conformance.prefix_lm}
+    ),
+    "many-tiles": Case(inputs(9, 520, heads=2, dim=264) | CAUSAL),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
+def test_so_is_hoppers_fused_forward_pass(name):
+    FUSED[name].check("hopper", config={"backward": BLOCKS["backward"]})
+
+
 def test_two_blocks_of_keys_are_joined():
-    Case(inputs(1, 24, 264, heads=1, dim=264, value_dim=8)).check("hopper", config=BLOCKS)
+    Case(inputs(1, 24, 136, heads=1, dim=264, value_dim=8)).check(
+        "hopper", config={"backward": BLOCKS["backward"]}
+    )
+
+
+@pytest.mark.slow
+def test_sums_that_move_to_float32_follow_a_rising_maximum(monkeypatch):
+    monkeypatch.setattr(softmax, "_FEWEST_PROMOTED", 128)
+    monkeypatch.setattr(softmax, "_AT_LENGTH", 1)
+    arrays = noise(330, dim=64, value_dim=320)
+    arrays["query"][..., 0], arrays["key"][0, :, 0, 0] = 8, np.arange(330) / 32
+    Hard(arrays | CAUSAL).check("hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [None, BLOCKS], ids=["fused", "by-matmuls"])
+def test_both_passes_get_the_same_bits_of_a_huge_score(config):
+    @jit
+    def value_gradient(x):
+        attend = functools.partial(pk.flash_attention, x, x, implementation="hopper", config=config)
+        return jax.grad(lambda value: attend(value).astype(jnp.float32).sum())(jnp.ones_like(x))
+
+    np.testing.assert_array_equal(
+        np.float32(value_gradient(jnp.bfloat16(3000 * normal((1, 128, 1, 512))))), 1
+    )
 
 
 def test_they_are_the_default_for_16_bits():
-    assert [choice.kernel.name for choice in choices(dim=512)] == ["hopper/Wide"] * 2
+    assert [choice.kernel.name for choice in choices(dim=512)] == ["hopper/WideForward", "hopper/Wide"]
+    assert [choice.kernel.name for choice in choices(dim=576)] == ["hopper/Wide"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_plugin
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a real card compiles them in the other tests")
+def test_their_products_stay_asynchronous():
+    report = offline.compile_for_gpu(*training_step(dim=512, is_causal=True))
+    assert "forward_wide" in report.log and "backward_scores" in report.log and not report.serialized
 
 
 def test_a_table_is_refused_with_the_reason():

@@ -86,7 +86,9 @@ class AmpereTangent(AmpereAttention):
 
 class FewKeysBackward(FewKeysKernel):
     name = "ampere/FewKeysBackward"
-    backend, claim, variant = AMPERE, Priority.PORTABLE, few_keys
+    backend = AMPERE
+    claim = Priority.PORTABLE
+    variant = few_keys
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         return None if _largest_index(problem) > _MOST_INDEXED else super().priority(problem, chip)

@@ -123,7 +123,7 @@ def store(block: Block, array: Ref, values: jax.Array, split: Index = 0) -> None
     row = ((split * problem.batch + block.batch) * tokens + token) * heads + head
     column = block.value_part * values.shape[1]
     count = exists.astype(jnp.int32) * (array.shape[1] - column)
-    Window(array, values.shape, row, column, count).store(values)  # type: ignore[arg-type]
+    Window(array, values.shape, row, column, count).store(values, in_pieces=True)  # type: ignore[arg-type]
 
 
 def store_per_row(block: Block, vector: Ref, values: jax.Array, split: Index = 0) -> None:

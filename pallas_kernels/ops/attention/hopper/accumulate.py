@@ -54,8 +54,11 @@ class Accumulation:
 
     @property
     def speculates(self) -> bool:
-        """Whether full blocks are weighed against a stale maximum. A bias may raise it at every step."""
-        return not (self.problem.has_unbounded_scores or self.problem.dropout_rate)
+        """Whether full blocks are weighed against a stale maximum.
+
+        A bias often serves as a mask, and leaves its rows without a usual maximum for many steps.
+        """
+        return not (self.problem.has("bias") or self.problem.dropout_rate)
 
     def no_rows(self) -> Rows:
         row_max = layouts.full((WARPGROUP_ROWS,), -jnp.inf)

@@ -99,7 +99,10 @@ def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
     softmax = 3.1 * _arithmetic(problem)
     steps = 128 / config.block_k
     products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * max(steps, 1))
-    softmaxes = config.consumers * (softmax + (0.005 * problem.value_dim + 0.3) * steps)
+    # A score_mod lengthens a consumer's chain by more than it takes from the others.
+    softmaxes = config.consumers * (
+        softmax - 1.5 * bool(problem.score_mod) + (0.005 * problem.value_dim + 0.3) * steps
+    )
     chain = softmax + 2.9 + 0.014 * widths + 0.5 * problem.has("bias") + 2 * steps
     return max(products, softmaxes, chain) * config.block_k * _STAGE_PENALTY[config.stages]
 
@@ -143,7 +146,8 @@ def _option_registers(problem: AttentionProblem, blocking: Blocking) -> int:
     """What options hold per thread while a block's scores are live."""
     axis, columns = (3, blocking.keys) if blocking.tiles == "queries" else (2, blocking.queries)
     if not problem.is_backward:  # where a 16-bit bias is consumed as it is loaded
-        return columns // 4 if problem.has("bias") and problem.inputs["bias"].dtype.itemsize > 2 else 0
+        is_wide = problem.has("bias") and problem.inputs["bias"].dtype.itemsize > 2
+        return columns // 4 if is_wide or problem.score_mod else 0
     quarters = problem.has("bias") and problem.inputs["bias"].shape[axis] > 1
     quarters += bool(problem.soft_cap) + bool(problem.dropout_rate) + problem.has_unbounded_scores
     return quarters * columns // 4

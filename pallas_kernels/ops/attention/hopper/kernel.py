@@ -167,12 +167,16 @@ class Backward(_HopperKernel[BackwardConfig]):
 
 class FewKeysBackward(FewKeysKernel):
     name = "hopper/FewKeysBackward"
-    backend, claim, variant = HOPPER, Priority.SPECIALIST, by_queries
+    backend = HOPPER
+    claim = Priority.SPECIALIST
+    variant = by_queries
 
 
 class AllKeysBackward(FewKeysKernel):
     name = "hopper/AllKeysBackward"
-    backend, claim, variant = HOPPER, Priority.SPECIALIST, by_keys
+    backend = HOPPER
+    claim = Priority.SPECIALIST
+    variant = by_keys
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         return None if FEW_KEYS.priority(problem, chip) is not None else super().priority(problem, chip)

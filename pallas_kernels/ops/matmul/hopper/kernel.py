@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
+from pallas_kernels.core.padding import is_aligned
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.hopper import gather, mainloop
 from pallas_kernels.ops.matmul.hopper.configs import pinned_configs, ranked_configs
@@ -15,6 +16,8 @@ from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
 from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
+
+_THIN = 16
 
 
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
@@ -76,5 +79,8 @@ def _beats_library(problem: MatmulProblem) -> bool:
     if problem.dtype not in HALVES and (problem.dtype not in FLOAT8S or problem.fast_accumulation):
         return False
     # XLA makes a reduction of a product with a very thin side, and batches of tiny ones waste our tiles.
-    is_tiny = min(problem.n, problem.k) < 8 or (problem.batch > 1 and min(problem.m, problem.n) < 64)
-    return not is_tiny or problem.is_quantized
+    is_tiny = min(problem.n, problem.k) <= _THIN or (problem.batch > 1 and min(problem.m, problem.n) < 64)
+    if problem.is_quantized:
+        return not is_tiny or problem.n > _THIN
+    # With one row it does so too, and reads the weights once. If they are unaligned, TMA needs a copy.
+    return not is_tiny and (problem.m > 1 or all(is_aligned(problem.inputs[x]) for x in problem.rhs_names))

@@ -24,16 +24,14 @@ from pallas_kernels.ops.attention.backward import (
     summed_like_bias,
 )
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule, sequences
-from pallas_kernels.ops.attention.hopper.backward import dq_accumulator
+from pallas_kernels.ops.attention.hopper.backward import dq_accumulator, maxima
 from pallas_kernels.ops.attention.hopper.backward.mainloop import body
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     CONSUMERS,
-    SMALL_EXPONENT,
     TILE,
     GradientKernel,
     allocate,
     converts_dq,
-    has_small_scores,
 )
 from pallas_kernels.ops.attention.hopper.schedule import Schedule
 from pallas_kernels.ops.attention.plan import Plan, make_plan
@@ -73,7 +71,7 @@ def gradient_kernels(problem: AttentionProblem, config: BackwardConfig) -> list[
 
 def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
     rows = preprocess(problem, inputs)
-    folded = _fold_small_maxima(problem, rows)
+    folded = maxima.folded(problem, rows)
     raw: dict[str, jax.Array] = {}
     for kernel in gradient_kernels(problem, config):
         raw |= _run(problem, kernel, config.heads_at_once, chip, inputs, folded)
@@ -88,14 +86,6 @@ def backward(problem: AttentionProblem, config: BackwardConfig, chip: Chip, inpu
     if "bias" in problem.auxiliary_gradients:
         found["d_bias"] = summed_like_bias(problem, raw["d_bias"].swapaxes(2, 3))
     return postprocess(problem, inputs, rows, found)
-
-
-def _fold_small_maxima(problem: AttentionProblem, rows: Arrays) -> Arrays:
-    """Moves `row_max` into `log2_sum` wherever that is exact enough. The kernel skips subtracting zeros."""
-    shift = rows["row_max"] * scores.log2_unit(problem)
-    is_small = has_small_scores(problem) | (abs(shift) < SMALL_EXPONENT)
-    log2_sum = rows["log2_sum"] + jnp.where(is_small, shift, 0.0)
-    return {**rows, "log2_sum": log2_sum, "row_max": jnp.where(is_small, 0.0, rows["row_max"])}
 
 
 def _run(

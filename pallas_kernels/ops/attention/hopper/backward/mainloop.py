@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backends.mosaic.common import lanes, layouts
+from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index, Ref
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import tiles
@@ -31,7 +31,7 @@ from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import ROWS
 from pallas_kernels.ops.attention.hopper import sequences
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
-from pallas_kernels.ops.attention.hopper.backward import gradients
+from pallas_kernels.ops.attention.hopper.backward import gradients, maxima
 from pallas_kernels.ops.attention.hopper.backward.dq_accumulator import DqAccumulator, NoDqAccumulator
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     CONSUMERS,
@@ -39,7 +39,7 @@ from pallas_kernels.ops.attention.hopper.backward.plan import (
     GradientKernel,
     Scratch,
     converts_dq,
-    has_small_scores,
+    held_columns,
     width,
 )
 from pallas_kernels.ops.attention.hopper.schedule import Queue, Schedule, Work
@@ -145,6 +145,8 @@ class _Consumer(_Role):
     d_own: gradients.NoGradient
     """dK, or in a dQ kernel dQ."""
     atomic_dq: gradients.NoAtomicDq
+    values: jax.Array | None = None
+    """This tile's `held_columns`."""
 
     def run(self) -> None:
         self.accumulator.begin()
@@ -157,7 +159,10 @@ class _Consumer(_Role):
             rings[name].wait(number)
         self.atomic_dq.begin_tile(number, prefetched)
         nothing = items, (self.d_value.zeros(), self.d_own.zeros())
-        items, totals = self._each_head(work, functools.partial(self._head, number, work), nothing)
+        held = held_columns(self.problem, self.kernel)
+        values = self.group.own_rows(self.group.operand("value", number, held)).read() if held else None
+        head = functools.partial(dataclasses.replace(self, values=values)._head, number, work)
+        items, totals = self._each_head(work, head, nothing)
         for name in self.kernel.resident[len(self.atomic_dq.held) :]:
             rings[name].release(number)
 
@@ -213,18 +218,17 @@ class _Consumer(_Role):
             self.scratch.rings[name].wait(item)
             if which < len(kernel.resident):
                 products.append(self._start_dots(kernel.resident[which], number, name, item))
-        has_maxima = None if has_small_scores(problem) else self._has_maxima(block, item)
-        early = self._row("log2_sum", block, item) if kernel.block <= 64 else None  # if it has the registers
-        dots = mma.wait(products[0], pending=len(products) - 1)
+        has_maxima = maxima.any_left(problem, self._row_ref("row_max", block, item))
+        has_registers = kernel.block <= 64 and self.values is None
+        early = self._row("log2_sum", block, item) if has_registers else None
+        dots = mma.wait(products[0][-1], pending=sum(map(len, products[1:])))
         block = self.scratch.bias.fetched(block, item, self.group.index)
         scored = scores.from_dots(problem, block, dots, partial=partial)
-        values = scored.values
-        if has_maxima is not None:
-            values = lax.cond(has_maxima, lambda: values - self._row("row_max", block, item), lambda: values)
+        values = maxima.subtracted(scored.values, has_maxima, lambda: self._row("row_max", block, item))
         log2_sum = self._row("log2_sum", block, item) if early is None else early
         weights, d_scores = scores.probabilities(problem, values, log2_sum), None
         if kernel.needs_score_gradient:
-            d_weights, delta = mma.wait(products[1]), self._row("delta", block, item)
+            d_weights, delta = mma.wait(products[1][-1]), self._row("delta", block, item)
             d_bias, d_dots = scores.gradients(problem, block, scored, weights, d_weights, delta)
             self.group.add_bias_gradient(block, d_bias)
             mosaic_tables.add_gradients(problem, block, scored, weights, d_weights, delta)
@@ -233,11 +237,19 @@ class _Consumer(_Role):
 
     def _start_dots(
         self, resident: str, number: jax.Array, streamed: str, item: jax.Array
-    ) -> mma.Accumulator:
+    ) -> list[mma.Accumulator]:
+        """One for each group of products. The last has the sum."""
         group, depth = self.group, mma.padded_depth(width(self.problem, resident), self.problem.dtype)
-        return mma.start(
-            group.own_rows(group.operand(resident, number, depth)), group.operand(streamed, item, depth).T
+        left, right = (
+            group.own_rows(group.operand(resident, number, depth)),
+            group.operand(streamed, item, depth),
         )
+        if resident != "value" or self.values is None:
+            return [mma.start(left, right.T)]
+        held = min(self.values.shape[1], depth)
+        first = mma.start(self.values[:, :held], right.column_band(0, held).T)
+        left, right = (x.column_band(held, depth - held) for x in (left, right))
+        return [first] if held == depth else [first, mma.start(left, right.T, first)]
 
     def _row(self, name: str, block: RegisterBlock, item: jax.Array) -> jax.Array:
         """One of `ROWS`, spread over the block."""
@@ -248,9 +260,3 @@ class _Consumer(_Role):
         if self.kernel.by_keys:
             return self._staged_row(name, self.scratch.rings["query"].slot(item))
         return self.refs[name].at[block.batch, block.head, pl.ds(block.first_row, WARPGROUP_ROWS)]
-
-    def _has_maxima(self, block: RegisterBlock, item: jax.Array) -> jax.Array:
-        """Whether any of the block's queries has a `row_max` left to subtract."""
-        ref = self._row_ref("row_max", block, item)
-        words = (lanes.load(ref, lanes.index() + first) for first in range(0, ref.shape[0], lanes.COUNT))
-        return lanes.any_bits(functools.reduce(jnp.bitwise_or, words))

@@ -12,7 +12,7 @@ from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.ops.attention import scores
+from pallas_kernels.ops.attention import visibility
 from pallas_kernels.ops.attention.backward import ROWS, centres_keys
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule
 from pallas_kernels.ops.attention.hopper.auxiliary import NoBias
@@ -23,8 +23,6 @@ CONSUMERS = 2
 TILE = CONSUMERS * WARPGROUP_ROWS
 TILE_END = 2
 """Of the barriers in `Exchange`. Those before it guard the two slots of `d_scores`."""
-SMALL_EXPONENT = 2.0**10
-"""Below it, rounding an exponent moves a weight by less than a tenth of float16's own rounding."""
 _WORK_WORDS = 32  # After a slot's statistics. This count keeps the next slot aligned for TMA.
 
 
@@ -97,10 +95,17 @@ def width(problem: AttentionProblem, name: str) -> int:
     return problem.dim if name in ("query", "key") else problem.value_dim
 
 
-def has_small_scores(problem: AttentionProblem) -> bool:
-    """Whether a soft cap keeps every score's exponent below `SMALL_EXPONENT`."""
-    is_capped = bool(problem.soft_cap) and not problem.has_unbounded_scores
-    return is_capped and scores.log2_unit(problem) < SMALL_EXPONENT
+def held_columns(problem: AttentionProblem, kernel: GradientKernel) -> int:
+    """The columns of the values that stay in registers. Shared memory bounds the kernel, and gets read less.
+
+    They take the last spare registers, so no option may need those.
+    """
+    is_plain = not (problem.has_unbounded_scores or problem.soft_cap or problem.dropout_rate)
+    return (
+        tiles.chunk_width(problem.dtype)
+        if kernel.adds_queries and is_plain and not visibility.is_irregular(problem)
+        else 0
+    )
 
 
 def query_part(problem: AttentionProblem, kernel: GradientKernel) -> int:

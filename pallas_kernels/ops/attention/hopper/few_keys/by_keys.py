@@ -30,6 +30,7 @@ from pallas_kernels.ops.attention.backward import ROWS, centres_keys, key_centre
 from pallas_kernels.ops.attention.few_keys import FewKeysConfig, Steps
 from pallas_kernels.ops.attention.hopper import auxiliary, sequences
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
+from pallas_kernels.ops.attention.hopper.backward import maxima
 from pallas_kernels.ops.attention.hopper.backward.plan import CONSUMERS, TILE
 from pallas_kernels.ops.attention.hopper.few_keys.tiling import Tiling, Work
 from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
@@ -45,7 +46,7 @@ class Scratch(NamedTuple):
     resident: Ring
     streamed: Ring
     rows: Ref
-    """`ROWS` for each slot of the streamed operands."""
+    """`ROWS` for each slot of the streamed operands, as their bits."""
     has_delta: Ref
     outputs: Ring
     d_scores: Ref
@@ -71,8 +72,8 @@ def backward(problem: AttentionProblem, config: FewKeysConfig, chip: Chip, input
     loaded = dict.fromkeys(_STREAMED, _BLOCK) | dict.fromkeys(_RESIDENT, blocking.keys)
     arrays = sequences.prepare(inputs, loaded, cleaned=tuple(loaded))
     arrays |= auxiliary.prepare(problem, inputs, blocking) | {x: align_rows(inputs[x]) for x in OUTPUT}
-    rows = padded_rows(preprocess(problem, inputs), _BLOCK)
-    arrays |= {name: rows[name] for name in _STATISTICS}
+    rows = padded_rows(maxima.folded(problem, preprocess(problem, inputs)), _BLOCK)
+    arrays |= {name: lax.bitcast_convert_type(rows[name], jnp.int32) for name in _STATISTICS}
     if centres_keys(problem):
         arrays["key_centre"] = pad_to(key_centre(problem, inputs), -1, tiles.chunk_width(problem.dtype))
 
@@ -101,7 +102,7 @@ def _allocate(problem: AttentionProblem) -> Scratch:
             copies=copies + len(_STATISTICS),
             consumers=CONSUMERS,
         ),
-        rows=plgpu.SMEM((_STAGES, len(ROWS), _BLOCK), jnp.float32),
+        rows=plgpu.SMEM((_STAGES, len(ROWS), _BLOCK), jnp.int32),
         has_delta=plgpu.Barrier(num_barriers=_STAGES),
         outputs=Ring.allocate(outputs, stages=1, copies=copies, consumers=1),
         d_scores=tiles.allocate(CONSUMERS, keys // CONSUMERS, _BLOCK, dtype),
@@ -130,7 +131,7 @@ class _Role:
 
 class _Producer(_Role):
     def run(self) -> None:
-        tile_count, items = self.tiling.each_tile(self._tile)
+        tile_count, items = self.tiling.each_tile(self._tile, jnp.int32(0))
         self.scratch.resident.close(tile_count)
         self.scratch.streamed.close(items)
         self.scratch.outputs.close(items)
@@ -185,7 +186,7 @@ class _Consumer(_Role):
 
     def run(self) -> None:
         mma.write_ones(self.scratch.ones, self.problem.dtype)
-        _, items = self.tiling.each_tile(self._tile)
+        _, items = self.tiling.each_tile(self._tile, jnp.int32(0))
         pl.when(self.index == 0)(lambda: self.scratch.share.close(items * len(self.chunks)))
         tiles.wait_for_stores()
 
@@ -240,10 +241,15 @@ class _Consumer(_Role):
                 layouts.widen(x.column_band(column, self.chunks.step).read()) for x in sources
             )
             terms += layouts.fold_columns((out - error) * d_out)
-        is_live = layouts.load_vector(self.row("log2_sum", item), 0) != jnp.inf
-        self.row("delta", item)[...] = jnp.where(is_live, terms.sum(1), 0.0)
+        is_live = self._load_row("log2_sum", item, 0) != jnp.inf
+        self.row("delta", item)[...] = lax.bitcast_convert_type(
+            jnp.where(is_live, terms.sum(1), 0.0), jnp.int32
+        )
         self.scratch.outputs.release(item)
         plgpu.barrier_arrive(self.scratch.has_delta.at[self.scratch.streamed.slot(item)])
+
+    def _load_row(self, name: str, item: jax.Array, axis: int) -> jax.Array:
+        return lax.bitcast_convert_type(layouts.load_vector(self.row(name, item), axis), jnp.float32)
 
     def _start_dots(self, resident: str, item: jax.Array, first: int) -> mma.Accumulator:
         """Of a band of this consumer's keys with the queries, or of its values with `d_out`."""
@@ -257,11 +263,13 @@ class _Consumer(_Role):
         self, item: jax.Array, block: RegisterBlock, first: int, dots: mma.Accumulator, totals: _Totals
     ) -> _Totals:
         def row(name: str) -> jax.Array:
-            return layouts.spread(layouts.load_vector(self.row(name, item), 1), block.shape, 1)
+            return layouts.spread(self._load_row(name, item, 1), block.shape, 1)
 
         problem, d_weights = self.problem, self._start_dots("value", item, first)
+        has_maxima = maxima.any_left(problem, self.row("row_max", item))
         scored = scores.from_dots(problem, block, mma.wait(dots, pending=1), partial=True)
-        weights = scores.probabilities(problem, scored.values - row("row_max"), row("log2_sum"))
+        values = maxima.subtracted(scored.values, has_maxima, lambda: row("row_max"))
+        weights = scores.probabilities(problem, values, row("log2_sum"))
         _, d_dots = scores.gradients(problem, block, scored, weights, mma.wait(d_weights), row("delta"))
         lefts = [x.astype(problem.dtype) for x in (scores.after_dropout(problem, block, weights), d_dots)]
         rights = (self.operand(name, item, self.width) for name in reversed(_STREAMED))
@@ -288,10 +296,9 @@ class _Consumer(_Role):
             self.refs["key_centre"].at[batch, key_head, pl.ds(column, self.chunks.step)], 1
         )
         with_sums = mma.wait(running)
-        product, sums = with_sums[:, : -mma.ONES], with_sums[:, -mma.ONES :].max(1)
-        return product - layouts.spread(sums, product.shape, 0) * layouts.widen(
-            layouts.spread(centre, product.shape, 1)
-        )
+        product, strip = with_sums[:, : -mma.ONES], with_sums[:, -mma.ONES :]
+        sums = jnp.concatenate([strip] * (product.shape[1] // mma.ONES), axis=1)
+        return product - sums * layouts.widen(layouts.spread(centre, product.shape, 1))
 
     def _join(self, item: jax.Array, share: jax.Array, corner: tuple[Index, ...]) -> None:
         ring = self.scratch.share

@@ -6,7 +6,8 @@ Where a head has only one consumer's rows, a tile has a head for each. They then
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index, Ref
 from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.backends.mosaic.hopper import mma
@@ -89,14 +91,18 @@ def _registers(problem: AttentionProblem, gradients: int) -> int:
 
 
 def _heads_per_tile(problem: AttentionProblem) -> int:
-    """Beside both gradients, a consumer needs room for dQ."""
-    fits = _registers(problem, gradients=2) + problem.dim // 4 <= few_keys.MATRIX_REGISTERS
+    """Beside both gradients, a consumer needs room for dQ and for the bias's."""
+    others = problem.dim // 4 + WARPGROUP_ROWS // 2 * bool(problem.auxiliary_gradients)
+    fits = _registers(problem, gradients=2) + others <= few_keys.MATRIX_REGISTERS
     return CONSUMERS if fits and max(problem.queries, problem.keys) <= WARPGROUP_ROWS else 1
 
 
 def _tiling(problem: AttentionProblem, config: FewKeysConfig, chip: Chip) -> Tiling:
-    heads = _heads_per_tile(problem)
-    return Tiling(problem, config, Steps(problem, TILE // heads), heads, chip.cores)
+    heads, cores = _heads_per_tile(problem), chip.cores
+    period = problem.kv_heads // math.gcd(problem.kv_heads, heads)
+    if heads > 1 and problem.auxiliary_gradients and period <= cores // 4:
+        cores -= cores % period  # A consumer then keeps to one head of a bias that the batch shares.
+    return Tiling(problem, config, Steps(problem, TILE // heads), heads, cores)
 
 
 def _allocate(problem: AttentionProblem, chip: Chip) -> Scratch | None:
@@ -135,7 +141,7 @@ class _Role:
 
 class _Producer(_Role):
     def run(self) -> None:
-        tile_count, items = self.tiling.each_tile(self._tile)
+        tile_count, items = self.tiling.each_tile(self._tile, jnp.int32(0))
         self.scratch.resident.close(tile_count)
         self.scratch.streamed.close(items)
         self.scratch.bias.close(items)
@@ -167,8 +173,19 @@ class _Producer(_Role):
                 sequences.load(self.refs, name, band, place, barrier)
 
 
-type _Progress = tuple[jax.Array, list[mma.Accumulator]]
-"""The steps so far, and this consumer's gradients."""
+class _BiasSum(NamedTuple):
+    """Of the bias's gradient, for a batch element and head of the bias."""
+
+    batch: jax.Array
+    head: jax.Array
+    total: jax.Array
+
+
+class _Progress(NamedTuple):
+    steps: jax.Array
+    d_bias: _BiasSum | None
+    totals: list[mma.Accumulator]
+    """This consumer's gradients, in this tile."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,25 +229,45 @@ class _Loner(_Role):
         for which, total in enumerate(totals):
             self._store_gradient(work, which, total, self.first_row(work, work.number))
 
+    def no_bias_sum(self) -> _BiasSum | None:
+        if "d_bias" not in self.refs:
+            return None
+        return _BiasSum(jnp.int32(0), jnp.int32(0), layouts.full(self.refs["d_bias"].shape[2:], 0.0))
+
+    def add_to_bias_sum(self, before: Any, block: RegisterBlock, d_bias: jax.Array) -> _BiasSum | None:
+        """It stays in registers until the head changes. Atomics would take longer than the rest of a step."""
+        batch, head = (
+            x * (size > 1) for x, size in zip(block.corner[:2], self.refs["d_bias"].shape, strict=False)
+        )
+        has_changed = (batch != before.batch) | (head != before.head)
+        pl.when(has_changed)(lambda: self._add_to_bias(*before))
+        return _BiasSum(batch, head, jnp.where(has_changed, d_bias, before.total + d_bias))
+
     def run(self) -> None:
-        self.tiling.each_tile(self._tile)
+        _, last = self.tiling.each_tile(self._tile, _Progress(jnp.int32(0), self.no_bias_sum(), []))
+        if last.d_bias is not None:
+            self._add_to_bias(*last.d_bias)
         tiles.wait_for_stores()
 
-    def _tile(self, work: Work, items: jax.Array) -> jax.Array:
+    def _tile(self, work: Work, progress: _Progress) -> _Progress:
         nothing = [mma.zeros(_blocking(self.problem).keys, self.width) for _ in self.gradients]
         self.scratch.resident.wait(work.number)
-        items, totals = self.tiling.each_step(work, functools.partial(self._step, work), (items, nothing))
+        progress = self.tiling.each_step(
+            work, functools.partial(self._step, work), progress._replace(totals=nothing)
+        )
         self.scratch.resident.release(work.number, fence=False)
-        self.store_gradients(work, totals)
-        return items
+        self.store_gradients(work, progress.totals)
+        return progress._replace(totals=[])
 
     def _step(self, work: Work, step: jax.Array, progress: _Progress) -> _Progress:
-        problem, scratch, (item, totals) = self.problem, self.scratch, progress
+        problem, scratch, (item, d_bias, totals) = self.problem, self.scratch, progress
         batch, head, number = self.place(work, step, self.member)
         first_row = self.first_row(work, number)
         corner = first_row, 0 * first_row  # Mosaic fails on a slice whose start is a literal.
         block = RegisterBlock(problem, _blocking(problem), self.refs, batch, head, *corner)
         found = self._recompute(work, item, block.prefetched())
+        if "d_bias" in self.refs:
+            d_bias = self.add_to_bias_sum(d_bias, block, found.d_bias)
 
         self.trade(found)
         keys = self.of_head(self._operand("key", work.number, self.width))
@@ -246,7 +283,7 @@ class _Loner(_Role):
         totals = [mma.accumulator(mma.wait(total)) for total in totals]
         scratch.streamed.release(item, fence=False)
         self.end_trade()
-        return item + 1, totals
+        return _Progress(item + 1, d_bias, totals)
 
     def _recompute(self, work: Work, item: jax.Array, block: RegisterBlock) -> RowGradients:
         depth = mma.padded_depth(self.problem.dim, self.problem.dtype)
@@ -261,17 +298,14 @@ class _Loner(_Role):
         finished = mma.wait(dots, pending=1)
         block = self.scratch.bias.fetched(block, item, self.index)
         self.scratch.bias.release(item)
-        found = few_keys.whole_rows(self.problem, block, finished, functools.partial(mma.wait, d_weights))
-        self._add_bias_gradient(block, found.d_bias)
-        return found
+        return few_keys.whole_rows(self.problem, block, finished, functools.partial(mma.wait, d_weights))
 
-    def _add_bias_gradient(self, block: RegisterBlock, d_bias: jax.Array) -> None:
+    def _add_to_bias(
+        self, batch: jax.Array, head: jax.Array, d_bias: jax.Array, first_row: Index = 0
+    ) -> None:
         """An axis that the bias lacks is summed afterwards."""
-        if "d_bias" not in self.refs:
-            return
-        first = block.first_row * (self.problem.inputs["bias"].shape[2] > 1)
-        target = select(self.refs["d_bias"], block.batch, block.head).at[pl.ds(first, WARPGROUP_ROWS)]
-        pl.when(block.first_row < self.problem.queries)(lambda: tiles.add_in_place(target, d_bias))
+        target = select(self.refs["d_bias"], batch, head)
+        tiles.add_in_place(target.at[pl.ds(first_row + 0 * batch, WARPGROUP_ROWS)], d_bias)
 
     def _write(self, found: RowGradients) -> None:
         for slot, x in enumerate((found.weights, found.high)):
@@ -329,7 +363,18 @@ class _Trader(_Loner):
         plgpu.barrier_arrive(self.scratch.barriers.at[_READ])
 
     def store_gradients(self, work: Work, totals: list[mma.Accumulator]) -> None:
-        lax.switch(self.index, [functools.partial(self._store_gradient, work, i, *totals, 0) for i in (0, 1)])
+        lax.switch(
+            self.index, [functools.partial(self._store_gradient, work, i, totals[0], 0) for i in (0, 1)]
+        )
+
+    def no_bias_sum(self) -> None:
+        """Its rows change with every step."""
+
+    def add_to_bias_sum(self, before: None, block: RegisterBlock, d_bias: jax.Array) -> None:
+        first = block.first_row * (self.problem.inputs["bias"].shape[2] > 1)
+        pl.when(block.first_row < self.problem.queries)(
+            lambda: self._add_to_bias(block.batch, block.head, d_bias, first)
+        )
 
     def run(self) -> None:
         self.end_trade()

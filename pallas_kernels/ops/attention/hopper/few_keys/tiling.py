@@ -48,16 +48,16 @@ class Tiling:
     def blocks(self) -> int:
         return min(self.cores, self.count)
 
-    def each_tile(self, body: Callable[[Work, jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """Tiles are dealt in rotation. Returns the counts of this block's tiles and of its steps."""
+    def each_tile[C](self, body: Callable[[Work, C], C], carry: C) -> tuple[jax.Array, C]:
+        """Tiles are dealt in rotation. Also returns the count of this block's."""
         first = lax.axis_index("block")
         count, _ = divide(self.count - first + self.blocks - 1, self.blocks)
 
-        def tile(number: jax.Array, items: jax.Array) -> jax.Array:
+        def tile(number: jax.Array, carry: C) -> C:
             heads, split = divide(first + number * self.blocks, self.config.query_splits)
-            return body(Work(number, heads * self.heads_per_tile, split), items)
+            return body(Work(number, heads * self.heads_per_tile, split), carry)
 
-        return count, lax.fori_loop(jnp.int32(0), count, tile, jnp.int32(0))
+        return count, lax.fori_loop(jnp.int32(0), count, tile, carry)
 
     def each_step[C](self, work: Work, body: Callable[[jax.Array, C], C], carry: C) -> C:
         return lax.fori_loop(*self.steps.bounds(self.config, work.split), body, carry)
