@@ -60,7 +60,7 @@ class FewKeysKernel(Kernel[AttentionProblem, FewKeysConfig]):
 
     nearby_ranks = 4
     claim: ClassVar[Priority]
-    variant: ClassVar[Variant]
+    variant: Variant
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         if not problem.is_backward or lookups.unsupported_reason(problem, gathers=True):

@@ -123,8 +123,8 @@ def fold_columns(matrix: jax.Array) -> jax.Array:
 
 def multiply_add(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
     """x * y + z with a single rounding, for float32 matrices or values per row. `y` and `z` are finite."""
-    if interpreter.is_active():  # Products of halves are exact.
-        (x_high, y_high) = (lax.reduce_precision(each, 8, 11) for each in (x, y))
+    if interpreter.is_active():  # Products of halves are exact. Rounded up, a half could overflow.
+        (x_high, y_high) = ((each.view(jnp.int32) & -(1 << 12)).view(jnp.float32) for each in (x, y))
         x_low, y_low = jnp.where(jnp.isinf(x), 0, x - x_high), y - y_high
         rest = jnp.where(jnp.isinf(x), 0, x_high * y_low + x_low * y_high + x_low * y_low)
         return (x_high * y_high + z) + rest
