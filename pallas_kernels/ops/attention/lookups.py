@@ -49,7 +49,7 @@ def unsupported_reason(problem: AttentionProblem, *, gathers: bool = False) -> s
     if not problem.score_mod:
         return None
     mod = problem.score_mod.for_kernels
-    if mod.unsupported_reason or not (gathers or _is_by_token(mod)):
+    if mod.unsupported_reason or not (gathers or is_by_token(mod)):
         return mod.unsupported_reason or "score_mod looks up a table by both positions"
     if not learned(problem):
         return None
@@ -71,7 +71,7 @@ def needs_dense_mask(problem: AttentionProblem, *, gathers: bool = False) -> boo
     return is_large or mod.unsupported_reason is not None
 
 
-def _is_by_token(mod: Mod) -> bool:
+def is_by_token(mod: Mod) -> bool:
     return all(lookup.by not in ("distance", "both") for lookup in mod.lookups)
 
 

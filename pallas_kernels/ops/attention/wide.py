@@ -47,6 +47,8 @@ class KernelTiling(Tiling):
         super().__init__(problem, config, inputs, multiple=_TILE)
         self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
         self._matmul, self.chip = matmul, chip
+        self.for_kernels = problem
+        """Its mods are as the call traced them."""
 
     def multiply(
         self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None

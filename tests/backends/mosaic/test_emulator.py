@@ -50,6 +50,10 @@ def integers(shape, dtype, low=-4, high=5):
     return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
 
 
+def read(ref):
+    return plgpu.load(ref, layout=MATRIX, optimized=False)
+
+
 def write(ref, value):
     """Straight from registers. JAX 0.12 wants to be told that this need not be coalesced."""
     if hasattr(plgpu, "store"):
@@ -79,7 +83,7 @@ def test_a_product_in_the_fragments_that_mosaic_lays_out(chip, dtype):
     transforms = plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(128)
 
     def body(a, b, out, scratch):
-        scratch[...] = layouts.load_matrix(a)
+        scratch[...] = read(a)
         ptx.run("bar.sync 0;")
         left = plgpu.load(scratch, layout=plgpu.Layout.MMA_LHS(dtype))
         right = plgpu.load(b.transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(dtype), optimized=False)
@@ -99,7 +103,7 @@ def test_a_transposing_load_and_a_reduction_across_lanes():
     transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
 
     def body(a, b, out, scratch):
-        scratch[...] = layouts.load_matrix(b)
+        scratch[...] = read(b)
         ptx.run("bar.sync 0;")
         left = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype), optimized=False)
         product = plgpu.mma(
@@ -131,7 +135,7 @@ def test_a_sample_of_the_building_blocks(test, arguments):
 
 def elementwise(function, x, dtype, chip="A100"):
     def body(x, out, scratch):
-        write(out, function(layouts.load_matrix(x)))
+        write(out, function(read(x)))
 
     return emulate(body, {"x": x}, {"out": np.empty(x.shape, dtype)}, chip=chip)["out"]
 
@@ -200,7 +204,7 @@ def test_layouts(chip):
     x, v = integers((64, 16), jnp.bfloat16), integers((64,), np.float32)
 
     def body(x, v, out, scratch):
-        wide, down = layouts.widen(layouts.load_matrix(x)), layouts.load_vector(v, 0)
+        wide, down = layouts.widen(read(x)), layouts.load_vector(v, 0)
         across = layouts.spread(layouts.load_vector(v.at[:16], 1), wide.shape, 1)
         total = layouts.multiply_add(wide, layouts.spread(down, wide.shape, 0), across)
         total += layouts.ramp(lax.axis_index("block") + 3, wide.shape, 5, -1).astype(jnp.float32)
@@ -253,8 +257,8 @@ def test_sums_scatters_and_arguments_that_are_unused_or_out_of_order():
     def body(a_unused, x, places, total, scratch):
         block = lax.axis_index("block")
         index = layouts.iota((64, 8), 0) * 8 + layouts.iota((64, 8), 1)
-        gather_scatter.scatter(places, 3 * index + block, layouts.load_matrix(x), MATRIX)
-        plgpu.atomic_add(total, layouts.load_matrix(x))
+        gather_scatter.scatter(places, 3 * index + block, read(x), MATRIX)
+        plgpu.atomic_add(total, read(x))
 
     outputs = {"places": np.empty(3 * x.size, np.float32)}
     got = emulate(body, {"a_unused": -x, "x": x}, outputs, blocks=2, sums={"total": x}, scatters=True)

@@ -97,24 +97,6 @@ def load_vector(ref: Ref, axis: int) -> jax.Array:
     return plgpu.load(ref, layout=(PER_ROW, PER_COLUMN)[axis], optimized=False)
 
 
-def load_matrix(ref: Ref) -> jax.Array:
-    """Reads from global memory, straight into registers."""
-    return ref[...] if interpreter.is_active() else plgpu.load(ref, layout=MATRIX, optimized=False)
-
-
-def store_matrix(ref: Ref, matrix: jax.Array) -> None:
-    """Writes to global memory. From JAX 0.12 on, an assignment insists on whole cache lines."""
-    if interpreter.is_active():
-        ref[...] = matrix
-        return
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))
-    def store(_: Any, target: ir.Value, registers: mgpu.FragmentedArray) -> None:
-        registers.store_untiled(target, optimized=False)
-
-    store(ref, matrix)
-
-
 def fold_columns(matrix: jax.Array) -> jax.Array:
     """Sums each row down to eight columns, which takes no traffic between threads."""
     strips = [matrix[:, first : first + 8] for first in range(0, matrix.shape[1], 8)]

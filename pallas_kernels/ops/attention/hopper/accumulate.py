@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backends.mosaic.common import lanes, layouts
+from pallas_kernels.backends.mosaic.common import lanes, layouts, spill
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import tiles
@@ -90,18 +90,19 @@ class Accumulation:
 
         return lax.cond(lanes.any_above(size, MOST_WEIGHT), again, lambda: taken)
 
-    def promoted(self, sums: Sums, spill: Ref, is_first: jax.Array, is_last: jax.Array) -> Sums:
-        """Moves the output into float32 sums in `spill`, and the last time back again."""
+    def promoted(self, sums: Sums, place: Ref, is_first: jax.Array, is_last: jax.Array) -> Sums:
+        """Moves the output into float32 sums at `place`, after their maxima, and the last time back again."""
         out, row_max = mma.value(sums.out), sums.rows.row_max
-        earlier, earlier_max = (spill.at[:, part] for part in (slice(STRIP, None), slice(STRIP)))
 
         def with_earlier() -> jax.Array:
-            rescale = self.softmax.rescale(layouts.load_matrix(earlier_max).max(1), finite(row_max))
-            return out + self.softmax.scaled(layouts.load_matrix(earlier), rescale)
+            earlier = spill.load(place)
+            rescale = self.softmax.rescale(earlier[:, :STRIP].max(1), finite(row_max))
+            return out + self.softmax.scaled(earlier[:, STRIP:], rescale)
 
         def moved_out() -> jax.Array:
-            layouts.store_matrix(earlier, total)
-            layouts.store_matrix(earlier_max, layouts.spread(row_max, earlier_max.shape, 0))
+            spill.store(
+                place, jnp.concatenate([layouts.spread(row_max, (WARPGROUP_ROWS, STRIP), 0), total], 1)
+            )
             return self.no_out()
 
         total = lax.cond(is_first, lambda: out, with_earlier)

@@ -99,10 +99,9 @@ def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:
     softmax = 3.1 * _arithmetic(problem)
     steps = 128 / config.block_k
     products = 3.62e-4 * config.block_q * widths * (0.93 + 0.07 * max(steps, 1))
-    # A score_mod lengthens a consumer's chain by more than it takes from the others.
-    softmaxes = config.consumers * (
-        softmax - 1.5 * bool(problem.score_mod) + (0.005 * problem.value_dim + 0.3) * steps
-    )
+    # A table's loads lengthen a consumer's chain, but take little from the others.
+    has_table = problem.score_mod is not None and not lookups.is_by_token(problem.score_mod.for_kernels)
+    softmaxes = config.consumers * (softmax - 1.5 * has_table + (0.005 * problem.value_dim + 0.3) * steps)
     chain = softmax + 2.9 + 0.014 * widths + 0.5 * problem.has("bias") + 2 * steps
     return max(products, softmaxes, chain) * config.block_k * _STAGE_PENALTY[config.stages]
 

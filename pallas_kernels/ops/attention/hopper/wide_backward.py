@@ -48,7 +48,7 @@ class HopperWide(WideAttention):
     backend = HOPPER
 
     def recomputer(self, tiling: KernelTiling, rows: Arrays) -> Callable[[Block], Recomputed]:
-        problem, inputs = tiling.problem, tiling.inputs
+        problem, inputs = tiling.for_kernels, tiling.inputs
         if "bias" in problem.auxiliary_gradients or lookups.unsupported_reason(problem, gathers=True):
             return super().recomputer(tiling, rows)
         problem, inputs = lookups.hoisted(problem, inputs, gathers=True)

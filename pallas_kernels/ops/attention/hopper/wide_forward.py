@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backends.mosaic.common import layouts
+from pallas_kernels.backends.mosaic.common import layouts, spill
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index, Ref, divide
 from pallas_kernels.backends.mosaic.common.launch import launch, scratch_bytes
 from pallas_kernels.backends.mosaic.hopper import mma
@@ -269,19 +269,19 @@ class _Summer(_Role):
 
     def _promoted_steps(self, work: Work, posts: jax.Array) -> jax.Array:
         length = pl.cdiv(keys_between_promotions(self.problem) or 0, BLOCKING.keys)
-        spill = self.refs["spill"].at[lax.axis_index("block"), self.index]
+        place = self.refs["spill"].at[lax.axis_index("block"), self.index]
 
         def run(index: jax.Array, _: jax.Array) -> jax.Array:
             stop = jnp.minimum((index + 1) * length, work.visits.total)
             out, decay = self._steps(work, posts, index * length, stop)
             total = lax.cond(
-                index == 0, lambda: out, lambda: out + self.softmax.scaled(layouts.load_matrix(spill), decay)
+                index == 0, lambda: out, lambda: out + self.softmax.scaled(spill.load(place), decay)
             )
-            pl.when(stop < work.visits.total)(lambda: layouts.store_matrix(spill, total))
+            pl.when(stop < work.visits.total)(lambda: spill.store(place, total))
             return total
 
         runs, _ = divide(work.visits.total + length - 1, length)
-        return lax.fori_loop(jnp.int32(0), runs, run, layouts.full(spill.shape, 0.0))
+        return lax.fori_loop(jnp.int32(0), runs, run, layouts.full(place.shape, 0.0))
 
     def _steps(self, work: Work, posts: jax.Array, first: jax.Array, stop: jax.Array) -> _Sums:
         def step(step: jax.Array, sums: _Sums) -> _Sums:

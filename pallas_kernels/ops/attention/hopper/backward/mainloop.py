@@ -146,7 +146,7 @@ class _Consumer(_Role):
     """dK, or in a dQ kernel dQ."""
     atomic_dq: gradients.NoAtomicDq
     values: jax.Array | None = None
-    """This tile's `held_columns`."""
+    """This tile's `held_columns`, in steps that need no mask."""
 
     def run(self) -> None:
         self.accumulator.begin()
@@ -159,10 +159,7 @@ class _Consumer(_Role):
             rings[name].wait(number)
         self.atomic_dq.begin_tile(number, prefetched)
         nothing = items, (self.d_value.zeros(), self.d_own.zeros())
-        held = held_columns(self.problem, self.kernel)
-        values = self.group.own_rows(self.group.operand("value", number, held)).read() if held else None
-        head = functools.partial(dataclasses.replace(self, values=values)._head, number, work)
-        items, totals = self._each_head(work, head, nothing)
+        items, totals = self._each_head(work, functools.partial(self._head, number, work), nothing)
         for name in self.kernel.resident[len(self.atomic_dq.held) :]:
             rings[name].release(number)
 
@@ -176,16 +173,19 @@ class _Consumer(_Role):
         return items
 
     def _head(self, number: jax.Array, work: Work, head: jax.Array, progress: Progress) -> Progress:
-        def step(partial: bool, step: jax.Array, progress: Progress) -> Progress:
+        def step(consumer: _Consumer, partial: bool, step: jax.Array, progress: Progress) -> Progress:
             corner = (self.group.first_row(work), self.queue.block(work, step) * self.kernel.block)
             block = RegisterBlock(self.problem, self.kernel.blocking, self.refs, work.batch, head, *corner)
-            return self._step(number, block.prefetched(), progress, partial=partial)
+            return consumer._step(number, block.prefetched(), progress, partial=partial)
 
         first_full = jnp.int32(0)
         if most_partial_blocks(self.problem, self.kernel.blocking):
             first_full = work.visits.partial
-            progress = lax.fori_loop(jnp.int32(0), first_full, functools.partial(step, True), progress)
-        return lax.fori_loop(first_full, work.visits.total, functools.partial(step, False), progress)
+            progress = lax.fori_loop(jnp.int32(0), first_full, functools.partial(step, self, True), progress)
+        held = held_columns(self.problem, self.kernel)
+        values = self.group.own_rows(self.group.operand("value", number, held)).read() if held else None
+        full_step = functools.partial(step, dataclasses.replace(self, values=values), False)
+        return lax.fori_loop(first_full, work.visits.total, full_step, progress)
 
     def _step(
         self, number: jax.Array, block: RegisterBlock, progress: Progress, *, partial: bool

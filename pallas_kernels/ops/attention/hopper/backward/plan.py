@@ -12,7 +12,6 @@ from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.ops.attention import visibility
 from pallas_kernels.ops.attention.backward import ROWS, centres_keys
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule
 from pallas_kernels.ops.attention.hopper.auxiliary import NoBias
@@ -101,11 +100,7 @@ def held_columns(problem: AttentionProblem, kernel: GradientKernel) -> int:
     They take the last spare registers, so no option may need those.
     """
     is_plain = not (problem.has_unbounded_scores or problem.soft_cap or problem.dropout_rate)
-    return (
-        tiles.chunk_width(problem.dtype)
-        if kernel.adds_queries and is_plain and not visibility.is_irregular(problem)
-        else 0
-    )
+    return tiles.chunk_width(problem.dtype) if kernel.adds_queries and is_plain else 0
 
 
 def query_part(problem: AttentionProblem, kernel: GradientKernel) -> int:
