@@ -106,9 +106,10 @@ def split_tokens(problem: LossProblem, on_cpu: bool) -> tuple[int, int]:
             return _SYMBOLIC_CHUNKS, pl.cdiv(tokens, _SYMBOLIC_CHUNKS)
         return pl.cdiv(tokens, limit), limit
     if limit is None:
-        # Each chunk reads and writes all of d_w, which a product of so many tokens hides.
+        # Each chunk reads and writes all of d_w, which a product of so many tokens hides, but for its power.
         # With a small vocabulary, it takes more of them to hide the launches.
-        least_tokens, least_logits = (256, 2**21) if on_cpu else (2048, 2**26)
+        on_a_card = 4096 if "w" in problem.gradients and tokens >= 4 * 4096 else 2048
+        least_tokens, least_logits = (256, 2**21) if on_cpu else (on_a_card, 2**26)
         limit = max(least_tokens, pl.next_power_of_2(least_logits // problem.vocabulary))
     chunks = pl.cdiv(tokens, limit)
     return chunks, pl.cdiv(tokens, chunks)
