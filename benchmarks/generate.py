@@ -160,8 +160,10 @@ def _drawn(results: Results) -> str:
 
 def _with_settings(table: str, entries: Iterable[dict[str, Any]]) -> str:
     """The result files have the other libraries' versions."""
-    form = "{date} at commit `{commit:.7}` with JAX {versions[jax]}"
-    return f"{table}\n\nMeasured on {', and on '.join(dict.fromkeys(map(form.format_map, entries)))}."
+    forms = ("{date}", "{versions[jax]}", "`{commit:.7}`")
+    ordered = sorted(entries, key=lambda entry: entry["date"])
+    dates, versions, commits = (", ".join(dict.fromkeys(map(form.format_map, ordered))) for form in forms)
+    return f"{table}\n\nMeasured on {dates} with JAX {versions}, at {commits}."
 
 
 def _compile_times(results: Results) -> str:
@@ -240,9 +242,14 @@ def _gradients(figures: dict[str, Any]) -> str:
 
 
 def _float8(figures: dict[str, Any]) -> str:
-    about = "{model} on {device_kind}, in steps of {batch} by {length} tokens.".format(**figures)
-    gap = f"Over the last tenth of them, the loss in FP8 differs by **{figures['gap']:+.2%}**."
-    return _with_settings(f"![The loss of each step]({Path(LOSS_CHART).name})\n\n{about} {gap}", [figures])
+    trained = figures["steps"] * figures["batch"] * figures["length"]
+    rows = [
+        [row["text"], f"{row['tokens']:,}", f"{trained / row['tokens']:.1f}", f"**{row['gap']:+.2%}**"]
+        for row in figures["rows"]
+    ]
+    about = "{model} on {device_kind}, {batch} by {length} tokens a step".format(**figures)
+    table = _table([about, "Tokens", "Epochs", "FP8's loss over the last tenth of the steps"], rows)
+    return _with_settings(f"![The loss of each step]({Path(LOSS_CHART).name})\n\n{table}", [figures])
 
 
 def _tuner(figures: dict[str, Any]) -> str:
@@ -345,17 +352,19 @@ def _draw_panel(axes: Any, title: str, panel: list[tuple[str, str, dict[str, flo
     axes.tick_params(left=False)
 
 
-def draw_losses(losses: dict[str, list[float]], path: Path) -> None:
+def draw_losses(rows: list[dict[str, Any]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context({"svg.hashsalt": "losses", "svg.fonttype": "none", "font.size": 9}):
         figure = Figure(figsize=(7, 3), layout="constrained")
-        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-        for (run, values), (_, colour, _) in zip(losses.items(), BAR_STYLES.values(), strict=True):
-            axes.plot(range(1, len(values) + 1), values, label=run, color=colour, linewidth=0.9)
+        for axes, row in zip(figure.subplots(1, len(rows), sharey=True, squeeze=False)[0], rows, strict=True):
+            for (run, values), (_, colour, _) in zip(row["losses"].items(), BAR_STYLES.values(), strict=True):
+                axes.plot(range(1, len(values) + 1), values, label=run, color=colour, linewidth=0.7)
+            axes.set(title=row["text"], xlabel="step", ylabel="loss")
+            axes.label_outer()
+            axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
-        axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
@@ -363,7 +372,7 @@ def main(root: Path = ROOT) -> None:
     for path, text in pages(root).items():
         path.write_text(text, encoding="utf-8")
     for figures in _read(root, "float8")[-1:]:
-        draw_losses(figures["losses"], root / LOSS_CHART)
+        draw_losses(figures["rows"], root / LOSS_CHART)
     for results in load(root)[:1]:
         draw_chart(results, root / CHART)
 
