@@ -95,9 +95,10 @@ def test_seconds_to_the_first_step(project):
 
 def test_the_fp8_run_gets_its_gap_and_its_chart(project):
     losses = {"bfloat16": [3.0, 2.0], "float8_e4m3fn": [3.0, 2.01]}
-    figures = {"device_kind": "A card", "model": "m", "batch": 1, "length": 8, "gap": 0.005, "losses": losses}
+    figures = {"device_kind": "A card", "model": "m", "steps": 2, "batch": 1, "length": 8}
+    figures["rows"] = [{"text": "t", "tokens": 4, "gap": 0.005, "losses": losses}]
     (project / "benchmarks/results/float8-card.json").write_text(json.dumps(figures | SETTING))
-    assert "differs by **+0.50%**" in generate.pages(project)[project / "docs/performance.md"]
+    assert "| t | 4 | 4.0 | **+0.50%** |" in generate.pages(project)[project / "docs/performance.md"]
     pytest.importorskip("matplotlib")
     generate.main(project)
     assert "float8_e4m3fn" in (project / generate.LOSS_CHART).read_text()

@@ -9,6 +9,8 @@ import pytest
 
 from pallas_kernels.core.chip import named
 from pallas_kernels.dispatch.choice import choose, eligible
+from pallas_kernels.dispatch.recording import record
+from pallas_kernels.ops.matmul.workload import Matmul
 from pallas_kernels.store import lookup
 from pallas_kernels.store.results import Choice
 from tests.backends.triton.models import problems
@@ -68,3 +70,21 @@ def test_the_script_builds_a_models_kernels():
     command = [sys.executable, "-m", "tests.backends.mosaic.compile_models", "A10", "qwen-3-experts"]
     report = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert len(re.findall("compiled", report)) == len(problems("qwen-3-experts"))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "implementation"),
+    [
+        ({"m": 4096, "n": 16, "k": 4096}, "xla"),
+        ({"m": 4096, "n": 4096, "k": 16}, "xla"),
+        ({"m": 4096, "n": 32, "k": 4096}, "hopper"),
+        ({"m": 1, "n": 4099, "k": 4096}, "xla"),
+        ({"m": 1, "n": 4096, "k": 4096}, "hopper"),
+        ({"m": 512, "n": 2, "k": 1024, "rhs_dtype": "int4"}, "xla"),
+        ({"m": 1, "n": 4099, "k": 4096, "rhs_dtype": "int8"}, "hopper"),
+    ],
+)
+def test_hopper_leaves_thin_products_to_the_library(sizes, implementation):
+    call = Matmul(**sizes)
+    (recorded,) = record(call.ours(), call.abstract_inputs())
+    assert choose(recorded.problem, named("H200")).kernel.implementation == implementation

@@ -1,10 +1,9 @@
 """Heads too wide for a flash kernel's registers: blocks of scores pass through memory between matmul kernels.
 
-Past a head dim of 256, a score's products take longer than its trip through memory. And a matmul's tiles are
-larger than any that a fused kernel could hold, so they ask less of L2. One block of scores exists at a time.
+Past a head dim of 256, a score's products take longer than its trip through memory. One block of scores
+exists at a time.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,9 +32,9 @@ from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
 
 _BLOCKS = (256, 512, 1024, 2048, 4096)
 _TILE = 128
-"""Blocks are whole tiles of the kernels."""
+"""Blocks start at whole tiles of the kernels."""
 _MOST_SCORES = 2**26
-"""Of a block. The backward pass holds 12 bytes for each."""
+"""Of a block. The backward pass holds up to 12 bytes for each."""
 
 
 class KernelTiling(Tiling):
@@ -45,10 +44,8 @@ class KernelTiling(Tiling):
         self, matmul: Kernel, chip: Chip, config: Config, problem: AttentionProblem, inputs: Arrays
     ) -> None:
         super().__init__(problem, config, inputs, multiple=_TILE)
-        self.problem = dataclasses.replace(self.problem, score_mod=problem.score_mod)
+        self.problem = problem  # JAX does not differentiate through these blocks, so the mods stay as traced.
         self._matmul, self.chip = matmul, chip
-        self.for_kernels = problem
-        """Its mods are as the call traced them."""
 
     def multiply(
         self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None

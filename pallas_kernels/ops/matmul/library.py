@@ -3,6 +3,8 @@
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 
+THIN = 16
+"""Up to so many columns or terms, a product is a pass over one factor, and wastes most of any tile."""
 _SHARE_OF_LIBRARY_SPEED = 0.7
 """A main loop's speed over the vendor library's on the same instructions, at the least."""
 
@@ -26,4 +28,4 @@ def waits_for_quantized_weights(problem: MatmulProblem, chip: Chip, peak_flops: 
     """With so few rows the weights' bytes are the cost, and XLA may write them out in 16 bits first."""
     if problem.block("rhs") is None or problem.block("lhs") is not None or problem.dtype.itemsize > 2:
         return False
-    return problem.flops / peak_flops < problem.bytes_moved / chip.bandwidth
+    return problem.n > THIN and problem.flops / peak_flops < problem.bytes_moved / chip.bandwidth

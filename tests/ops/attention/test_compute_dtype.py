@@ -32,7 +32,7 @@ def test_a_float32_model_gets_hoppers_kernels():
         return pk.flash_attention(x, x, x, compute_dtype=BF16).sum()
 
     with offline.pretending("H100"):
-        choices = record(jax.grad(loss), normal((1, 256, 2, 64)))
+        choices = record(jax.grad(loss), normal((1, 512, 2, 64)))
     assert [choice.kernel.name for choice in choices] == ["hopper/Forward", "hopper/Backward"]
 
 

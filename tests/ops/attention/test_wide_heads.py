@@ -9,8 +9,9 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.ops.attention import softmax
+from pallas_kernels.ops.attention.hopper import wide_forward
 from tests.ops.attention import test_conformance as conformance
-from tests.ops.attention.harness import Case, inputs, ints, jit, named, normal
+from tests.ops.attention.harness import Case, inputs, ints, jit, normal
 from tests.ops.attention.test_hopper import choices, training_step
 from tests.ops.attention.test_trained_numbers import CAUSAL, Hard, common_parts, noise
 from tests.support import offline
@@ -27,6 +28,10 @@ CASES = {
             "return_residual": True,
         }
     ),
+    "past-512": Case(
+        inputs(1, 70, 196, heads=1, dim=520, value_dim=8)
+        | {"mask_mod": conformance.neighbourhood, "logits_soft_cap": 5.0}
+    ),
     "mods-dropout-float16": Case(
         inputs(1, 70, dim=320, dtype=np.float16)
         | {"score_mod": conformance.bent, "is_causal": True, "scale": np.array(0.05, np.float32)}
@@ -35,13 +40,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("implementation", [named("hopper", slow=True), named("ampere", slow=True)])
-@pytest.mark.parametrize("name", CASES)
-def test_they_are_as_accurate_as_plain_attention(name, implementation):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((name, "ampere") for name in CASES), ("options", "hopper"), ("past-512", "hopper")],
+)
+def test_blocks_of_scores_are_as_accurate_as_plain_attention(name, implementation):
     CASES[name].check(implementation, config=BLOCKS)
 
 
-FUSED = CASES | {
+FUSED = {name: CASES[name] for name in ("common-parts", "mods-dropout-float16")} | {
+    "options": Case(CASES["options"].arguments | {"bias": normal((1, 1, 270, 280)).tolist()}),
+    "short": Case(inputs(3, 20, 13, dim=264) | {"logits_soft_cap": 5.0}),
     "lengths-window-bias-as-mask": Case(
         inputs(2, 300, 330, heads=2, kv_heads=1, dim=272, value_dim=456)
         | {"key_value_seq_lengths": ints(330, 97), "query_seq_lengths": ints(131, 300)}
@@ -57,12 +67,12 @@ FUSED = CASES | {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUSED)
-def test_so_is_hoppers_fused_forward_pass(name):
+def test_so_are_hoppers_fused_kernels(name):
     FUSED[name].check("hopper", config={"backward": BLOCKS["backward"]})
 
 
 def test_two_blocks_of_keys_are_joined():
-    Case(inputs(1, 24, 136, heads=1, dim=264, value_dim=8)).check(
+    Case(inputs(1, 24, 72, heads=1, dim=264, value_dim=8)).check(
         "hopper", config={"backward": BLOCKS["backward"]}
     )
 
@@ -77,21 +87,32 @@ def test_sums_that_move_to_float32_follow_a_rising_maximum(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [None, BLOCKS], ids=["fused", "by-matmuls"])
-def test_both_passes_get_the_same_bits_of_a_huge_score(config):
+@pytest.mark.parametrize("dim", [512, 576])
+def test_both_passes_get_the_same_bits_of_a_huge_score(dim):
     @jit
     def value_gradient(x):
-        attend = functools.partial(pk.flash_attention, x, x, implementation="hopper", config=config)
+        attend = functools.partial(pk.flash_attention, x, x, implementation="hopper")
         return jax.grad(lambda value: attend(value).astype(jnp.float32).sum())(jnp.ones_like(x))
 
     np.testing.assert_array_equal(
-        np.float32(value_gradient(jnp.bfloat16(3000 * normal((1, 128, 1, 512))))), 1
+        np.float32(value_gradient(jnp.bfloat16(3000 * normal((1, 128, 1, dim))))), 1
     )
 
 
 def test_they_are_the_default_for_16_bits():
     assert [choice.kernel.name for choice in choices(dim=512)] == ["hopper/WideForward", "hopper/Wide"]
-    assert [choice.kernel.name for choice in choices(dim=576)] == ["hopper/Wide"] * 2
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"dim": 576}, {"dim": 512, "arrays": {"bias": ((1, 8, 1, 256), "float32")}}],
+    ids=["wider", "bias"],
+)
+def test_where_one_pass_leaves_its_scores_to_xla_so_does_the_other(case):
+    """A kernel's tanh has fewer bits, and the passes must agree on a score."""
+    calls = choices(tokens=256, logits_soft_cap=50.0, **case)
+    assert [call.kernel.name for call in calls] == ["hopper/Wide"] * 2
+    assert not any(wide_forward.applies(call.problem) for call in calls)
 
 
 @pytest.mark.slow
@@ -121,3 +142,9 @@ def test_memory_is_linear_in_the_length():
         return report.compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(65536) < 4 * temporary_bytes(16384)
+
+
+@pytest.mark.slow
+def test_short_sequences_are_not_padded_to_whole_tiles():
+    text = offline.lower_for(*training_step(20, dim=512)).as_text()
+    assert "backward_scores" in text and "x128x512x" not in text

@@ -85,8 +85,8 @@ def test_a_narrow_result_gets_no_instruction_of_a_short_range():
 
 
 def test_jitted_activations_differ_by_the_scalars_that_they_hold():
-    x = np.ones((8, 8), jnp.bfloat16)
+    x = np.ones((32, 32), jnp.bfloat16)
     for gain in map(jnp.float32, (2, 3)):
         layer = functools.partial(pk.matmul, activation=jax.jit(lambda y, gain=gain: y * gain))
-        assert layer(x, x)[0, 0] == 8 * float(gain)
+        assert layer(x, x)[0, 0] == 32 * float(gain)
     assert "mosaic_gpu" in lower_for(layer, x, x).as_text()

@@ -15,7 +15,7 @@ from pallas_kernels.core.problem import Arrays, Pass
 from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.few_keys import FewKeysKernel
 from pallas_kernels.ops.attention.groups import in_groups, select
-from pallas_kernels.ops.attention.hopper import configs
+from pallas_kernels.ops.attention.hopper import configs, wide_forward
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig, backward
 from pallas_kernels.ops.attention.hopper.decode import configs as decode_configs
 from pallas_kernels.ops.attention.hopper.decode.kernels import decode
@@ -23,7 +23,7 @@ from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
 from pallas_kernels.ops.attention.hopper.few_keys import by_keys, by_queries
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.hopper.pages import SWIZZLE_ROWS
-from pallas_kernels.ops.attention.hopper.wide_forward import WIDEST_HEAD, WideForwardConfig, wide_forward
+from pallas_kernels.ops.attention.hopper.wide_forward import WideForwardConfig
 from pallas_kernels.ops.attention.problem import FEW_QUERIES, WIDEST_FUSED_HEAD, AttentionProblem
 
 _WIDEST_LATENT = 768
@@ -83,18 +83,17 @@ class Forward(_HopperKernel[ForwardConfig]):
 class WideForward(_HopperKernel[WideForwardConfig]):
     name = "hopper/WideForward"
     pass_name = Pass.FORWARD
-    widest_head = WIDEST_HEAD
+    widest_head = wide_forward.WIDEST_HEAD
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
-        is_wide = WIDEST_FUSED_HEAD < max(problem.dim, problem.value_dim) <= WIDEST_HEAD
-        return super().priority(problem, chip) if is_wide and problem.queries > FEW_QUERIES else None
+        return super().priority(problem, chip) if wide_forward.applies(problem) else None
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[WideForwardConfig]:
         return configs.wide_forward_configs(problem, chip)
 
     def run(self, problem: AttentionProblem, config: WideForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
         problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
-        return wide_forward(problem, config, chip, inputs)
+        return wide_forward.run(problem, config, chip, inputs)
 
 
 class Decode(_HopperKernel[DecodeConfig]):

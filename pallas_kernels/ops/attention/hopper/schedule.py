@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common import interpreter
-from pallas_kernels.backends.mosaic.common.indexing import Ref
+from pallas_kernels.backends.mosaic.common.indexing import Ref, divide
 from pallas_kernels.backends.mosaic.tma import semaphores
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.ops.attention.plan import Plan, Visits
@@ -132,6 +132,18 @@ def allocate_pipeline(consumers: int, shape: tuple[int, int] = (2, POST_WORDS)) 
     Pallas rounds every buffer up to a KiB, and the largest configs have none to spare.
     """
     return Ring.allocate(plgpu.SMEM(shape, jnp.int32), stages=2, copies=1, consumers=consumers)
+
+
+def in_rotation[C](
+    tiles: int, blocks: int, body: Callable[[jax.Array, jax.Array, C], C], carry: C
+) -> tuple[jax.Array, C]:
+    """For tiles of equal cost, which need no pipeline. Returns the count of this block's, and the carry.
+
+    `body` takes a tile's number among those, and its index among all.
+    """
+    first = lax.axis_index("block")
+    count, _ = divide(tiles - first + blocks - 1, blocks)
+    return count, lax.fori_loop(jnp.int32(0), count, lambda i, x: body(i, first + i * blocks, x), carry)
 
 
 def select(ref: Ref, batch: jax.Array, head: jax.Array) -> Ref:

@@ -24,11 +24,12 @@ from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.core.padding import pad_to
+from pallas_kernels.core.kernel import Priority
+from pallas_kernels.core.padding import aligned_width, pad_to
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import lookups, scores, visibility
 from pallas_kernels.ops.attention.backward import padded_rows
-from pallas_kernels.ops.attention.hopper import auxiliary, sequences
+from pallas_kernels.ops.attention.hopper import auxiliary, schedule, sequences, wide_forward
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
 from pallas_kernels.ops.attention.hopper.backward.plan import CONSUMERS, TILE, width
 from pallas_kernels.ops.attention.problem import AttentionProblem
@@ -47,9 +48,13 @@ class HopperWide(WideAttention):
     name = "hopper/Wide"
     backend = HOPPER
 
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        is_fused = not problem.is_backward and wide_forward.applies(problem)
+        return None if is_fused else super().priority(problem, chip)
+
     def recomputer(self, tiling: KernelTiling, rows: Arrays) -> Callable[[Block], Recomputed]:
-        problem, inputs = tiling.for_kernels, tiling.inputs
-        if "bias" in problem.auxiliary_gradients or lookups.unsupported_reason(problem, gathers=True):
+        problem, inputs = tiling.problem, tiling.inputs
+        if not wide_forward.applies(problem):
             return super().recomputer(tiling, rows)
         problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
         loaded = dict.fromkeys(sum(_PRODUCTS, ()), TILE)
@@ -57,7 +62,7 @@ class HopperWide(WideAttention):
         span = visibility.span(problem, inputs, _BLOCKING)
         for name in ("first", "stop"):
             bound = jnp.asarray(getattr(span, name)[:, 0], jnp.int32)
-            arrays[name] = pad_to(bound, 1, tiling.blocking.queries // TILE)
+            arrays[name] = pad_to(bound, 1, pl.cdiv(tiling.blocking.queries, TILE))
         arrays |= auxiliary.prepare(problem, inputs, _BLOCKING)
         return functools.partial(_recompute, problem, tiling.chip, arrays)
 
@@ -84,8 +89,8 @@ def _allocate(problem: AttentionProblem, chip: Chip) -> Scratch:
 
 
 def _recompute(problem: AttentionProblem, chip: Chip, arrays: Arrays, block: Block) -> Recomputed:
-    shape = problem.batch, problem.heads, block.queries, block.keys
-    grid = *shape[:2], block.queries // TILE, block.keys // TILE
+    shape = problem.batch, problem.heads, block.queries, pl.align_to(block.keys, aligned_width(problem.dtype))
+    grid = *shape[:2], pl.cdiv(block.queries, TILE), pl.cdiv(block.keys, TILE)
     blocks = min(chip.cores, math.prod(grid))
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
@@ -102,7 +107,7 @@ def _recompute(problem: AttentionProblem, chip: Chip, arrays: Arrays, block: Blo
         blocks=blocks,
         warpgroups=CONSUMERS + 1,
     )
-    return Recomputed(found["weights"], found["d_dots"], None)
+    return Recomputed(found["weights"][..., : block.keys], found["d_dots"][..., : block.keys], None)
 
 
 class _Work(NamedTuple):
@@ -132,11 +137,10 @@ class _Role:
         return live * (self.pieces("key") + self.pieces("value")) + product * self.pieces("key")
 
     def each_tile(self, body: Callable[[_Work, jax.Array], None]) -> jax.Array:
-        """Tiles are dealt in rotation. `body` also takes the count of live ones so far, which is returned."""
-        first = lax.axis_index("block")
+        """`body` also takes the count of live tiles so far, which is returned."""
 
-        def tile(number: jax.Array, live: jax.Array) -> jax.Array:
-            rest, across = divide(first + number * self.blocks, self.grid[3])
+        def tile(_: jax.Array, index: jax.Array, live: jax.Array) -> jax.Array:
+            rest, across = divide(index, self.grid[3])
             rest, down = divide(rest, self.grid[2])
             batch, head = divide(rest, self.grid[1])
             row, column = self.refs["corner"][0] + down, self.refs["corner"][1] + across
@@ -147,8 +151,7 @@ class _Role:
             body(_Work(batch, head, down, across, row, column, is_live), live)
             return live + is_live.astype(jnp.int32)
 
-        count, _ = divide(math.prod(self.grid) - first + self.blocks - 1, self.blocks)
-        return lax.fori_loop(jnp.int32(0), count, tile, jnp.int32(0))
+        return schedule.in_rotation(math.prod(self.grid), self.blocks, tile, jnp.int32(0))[1]
 
 
 class _Producer(_Role):

@@ -32,13 +32,13 @@ from pallas_kernels.ops.attention.hopper.accumulate import STRIP, rescaled_if_mo
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
 from pallas_kernels.ops.attention.hopper.schedule import Queue, Work
 from pallas_kernels.ops.attention.mosaic_softmax import QueriesAsRows
-from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.problem import FEW_QUERIES, WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows, keys_between_promotions
 from pallas_kernels.ops.attention.visibility import Blocking
 
 WIDEST_HEAD = 512
 BLOCKING = Blocking(WARPGROUP_ROWS, 64)
-_SUMMERS = 2
+_OUTPUT_CONSUMERS = 2
 _PIECE = 128
 """The columns of the keys that arrive together."""
 _HALVES = 2
@@ -59,9 +59,16 @@ class Scratch(NamedTuple):
     posts: Ring
     """A block's weights and the factor for the output so far. A tile's last post has its final factors."""
     values: Ref
-    """A summer loads its own, and its output leaves the same way."""
+    """An output consumer loads its own, and its output leaves the same way."""
     values_landed: Ref
     work: Ring
+
+
+def applies(problem: AttentionProblem) -> bool:
+    """Whether both passes make their scores in kernels. If not, XLA does in both: its bits differ."""
+    learns_bias = "bias" in (*problem.later_gradients, *problem.auxiliary_gradients)
+    is_wide = WIDEST_FUSED_HEAD < max(problem.dim, problem.value_dim) <= WIDEST_HEAD
+    return is_wide and problem.queries > FEW_QUERIES and not learns_bias
 
 
 def allocate(problem: AttentionProblem, config: WideForwardConfig, chip: Chip) -> Scratch | None:
@@ -72,22 +79,23 @@ def allocate(problem: AttentionProblem, config: WideForwardConfig, chip: Chip) -
         queries=ring(1, BLOCKING.queries, problem.dim),
         keys=ring(config.stages, BLOCKING.keys, _PIECE),
         bias=auxiliary.allocate_bias(problem, BLOCKING, 1, 1),
-        posts=Ring.allocate((weights, factors), stages=2, copies=1, consumers=_SUMMERS),
-        values=tiles.allocate(_SUMMERS, BLOCKING.keys, _share(problem), problem.dtype),
+        posts=Ring.allocate((weights, factors), stages=2, copies=1, consumers=_OUTPUT_CONSUMERS),
+        values=tiles.allocate(_OUTPUT_CONSUMERS, BLOCKING.keys, _share(problem), problem.dtype),
         values_landed=plgpu.Barrier(
-            num_arrivals=tiles.chunk_count(_share(problem), problem.dtype), num_barriers=_SUMMERS * _HALVES
+            num_arrivals=tiles.chunk_count(_share(problem), problem.dtype),
+            num_barriers=_OUTPUT_CONSUMERS * _HALVES,
         ),
-        work=schedule.allocate_pipeline(_SUMMERS + 1),
+        work=schedule.allocate_pipeline(_OUTPUT_CONSUMERS + 1),
     )
     return scratch if scratch_bytes(scratch) <= chip.scratch_bytes else None
 
 
 def _share(problem: AttentionProblem) -> int:
-    """A summer's columns."""
-    return pl.align_to(pl.cdiv(problem.value_dim, _SUMMERS), tiles.chunk_width(problem.dtype))
+    """An output consumer's columns."""
+    return pl.align_to(pl.cdiv(problem.value_dim, _OUTPUT_CONSUMERS), tiles.chunk_width(problem.dtype))
 
 
-def wide_forward(problem: AttentionProblem, config: WideForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
+def run(problem: AttentionProblem, config: WideForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
     order, tables = forward.schedule_tiles(problem, inputs, BLOCKING, config.heads_at_once, chip)
     rows = {"query": BLOCKING.queries, "key": BLOCKING.keys, "value": _HALF}
     arrays = sequences.prepare(inputs, rows, cleaned=("value",)) | auxiliary.prepare(
@@ -95,15 +103,17 @@ def wide_forward(problem: AttentionProblem, config: WideForwardConfig, chip: Chi
     )
     stored = forward.stored_outputs(problem, BLOCKING)
     if keys_between_promotions(problem):
-        shape = (order.blocks, _SUMMERS, WARPGROUP_ROWS, _share(problem))
+        shape = (order.blocks, _OUTPUT_CONSUMERS, WARPGROUP_ROWS, _share(problem))
         stored["spill"] = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
         shared = problem, refs, scratch, Queue(order, refs, scratch.work)
         specialise(
             _Producer(*shared).run,
-            lambda index: lax.cond(index == _SUMMERS, _Scorer(*shared).run, _Summer(*shared, index).run),
-            consumers=_SUMMERS + 1,
+            lambda index: lax.cond(
+                index == _OUTPUT_CONSUMERS, _ScoreConsumer(*shared).run, _OutputConsumer(*shared, index).run
+            ),
+            consumers=_OUTPUT_CONSUMERS + 1,
         )
 
     results = launch(
@@ -114,7 +124,7 @@ def wide_forward(problem: AttentionProblem, config: WideForwardConfig, chip: Chi
         name="attention_forward_wide",
         chip=chip,
         blocks=order.blocks,
-        warpgroups=_SUMMERS + 2,
+        warpgroups=_OUTPUT_CONSUMERS + 2,
         sums=order.counter(),
     )
     return forward.given_outputs(problem, results)
@@ -165,8 +175,8 @@ class _Producer(_Role):
         sequences.load(self.refs, name, Tile.of(ring.data, slot), place, barrier, column)
 
 
-class _Scorer(_Role):
-    """It counts the blocks of keys. There is one more post for each tile."""
+class _ScoreConsumer(_Role):
+    """It counts its blocks of keys, and its posts, of which each tile has one more."""
 
     def run(self) -> None:
         _, posts = self.queue.consume(self._tile, (jnp.int32(0), jnp.int32(0)))
@@ -239,7 +249,7 @@ type _Sums = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Summer(_Role):
+class _OutputConsumer(_Role):
     index: jax.Array
 
     @property

@@ -40,6 +40,11 @@ def _even(size: int, limit: int) -> int:
     return size if count == 1 else -(-size // (8 * count)) * 8
 
 
+def _rounded_up(block: int, multiple: int, size: int) -> int:
+    """A single block needs no padding."""
+    return block if multiple == 1 or block >= size else block + -block % multiple
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """Scores as [batch, heads, queries, keys]."""
@@ -67,15 +72,18 @@ class Tiling:
     """Whether `multiply` rounds its operands to the problem's dtype."""
 
     def __init__(self, problem: AttentionProblem, config: Config, inputs: Arrays, multiple: int = 1) -> None:
-        """The sides of the blocks are rounded up to a `multiple`."""
+        """Blocks start at a `multiple` of both positions."""
         self.problem = dataclasses.replace(
             problem,
             score_mod=problem.score_mod and problem.score_mod.for_autodiff(),
             mask_mod=problem.mask_mod and problem.mask_mod.for_autodiff(),
         )
         self.inputs = inputs
-        sides = dataclasses.astuple(config.blocking(problem))[:2]
-        self.blocking = visibility.Blocking(*(side + -side % multiple for side in sides))
+        even = config.blocking(problem)
+        self.blocking = visibility.Blocking(
+            _rounded_up(even.queries, multiple, problem.queries),
+            _rounded_up(even.keys, multiple, problem.keys),
+        )
         self.rows = -(-problem.queries // self.blocking.queries)
         self.columns = -(-problem.keys // self.blocking.keys)
         self.dtype = problem.score_dtype

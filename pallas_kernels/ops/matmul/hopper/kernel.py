@@ -13,11 +13,10 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.hopper import gather, mainloop
 from pallas_kernels.ops.matmul.hopper.configs import pinned_configs, ranked_configs
 from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
+from pallas_kernels.ops.matmul.library import THIN
 from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
-
-_THIN = 16
 
 
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
@@ -78,9 +77,10 @@ def _beats_library(problem: MatmulProblem) -> bool:
     # Asked for accurate sums, XLA may multiply FP8 in 16 bits.
     if problem.dtype not in HALVES and (problem.dtype not in FLOAT8S or problem.fast_accumulation):
         return False
+    if problem.is_quantized:  # A few columns of weights cost XLA nothing to widen.
+        return problem.n > THIN
     # XLA makes a reduction of a product with a very thin side, and batches of tiny ones waste our tiles.
-    is_tiny = min(problem.n, problem.k) <= _THIN or (problem.batch > 1 and min(problem.m, problem.n) < 64)
-    if problem.is_quantized:
-        return not is_tiny or problem.n > _THIN
-    # With one row it does so too, and reads the weights once. If they are unaligned, TMA needs a copy.
-    return not is_tiny and (problem.m > 1 or all(is_aligned(problem.inputs[x]) for x in problem.rhs_names))
+    is_tiny = min(problem.n, problem.k) <= THIN or (problem.batch > 1 and min(problem.m, problem.n) < 64)
+    # For a single row it reads unaligned weights in place, where TMA needs a copy of them.
+    needs_copy = problem.m == 1 and not all(is_aligned(problem.inputs[name]) for name in problem.rhs_names)
+    return not (is_tiny or needs_copy)

@@ -97,10 +97,12 @@ def width(problem: AttentionProblem, name: str) -> int:
 def held_columns(problem: AttentionProblem, kernel: GradientKernel) -> int:
     """The columns of the values that stay in registers. Shared memory bounds the kernel, and gets read less.
 
-    They take the last spare registers, so neither an option nor a mask of the keys' end may need those.
+    They take the last spare registers, which options need, and so do all masks but windows and segments.
     """
     is_plain = not (problem.has_unbounded_scores or problem.soft_cap or problem.dropout_rate)
-    is_whole = problem.keys % TILE == 0 and not problem.has("key_lengths")
+    is_whole = problem.keys % TILE == 0 and not (
+        problem.has("key_lengths") or problem.has("mask") or problem.mask_mod
+    )
     has_room = kernel.adds_queries and kernel.block == WARPGROUP_ROWS and is_plain and is_whole
     return tiles.chunk_width(problem.dtype) if has_room else 0
 

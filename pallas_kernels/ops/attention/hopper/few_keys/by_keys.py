@@ -40,6 +40,8 @@ _BLOCK = WARPGROUP_ROWS
 _RESIDENT, _STREAMED = ("key", "value"), ("query", "d_out")
 _STATISTICS = ("log2_sum", "row_max")
 _STAGES = 2
+_MOST_KEYS = 256
+"""The rows of one TMA copy."""
 
 
 class Scratch(NamedTuple):
@@ -57,7 +59,7 @@ class Scratch(NamedTuple):
 
 
 def suits(problem: AttentionProblem, chip: Chip) -> bool:
-    if problem.auxiliary_gradients or auxiliary.is_dense(problem, "bias"):
+    if problem.keys > _MOST_KEYS or problem.auxiliary_gradients or auxiliary.is_dense(problem, "bias"):
         return False
     registers = _blocking(problem).keys * problem.dim // 128 + _BLOCK
     return registers <= few_keys.MATRIX_REGISTERS and scratch_bytes(_allocate(problem)) <= chip.scratch_bytes

@@ -16,6 +16,7 @@ from pallas_kernels.core.problem import Arrays, Specs
 from pallas_kernels.ops.attention.backward import sum_splits
 from pallas_kernels.ops.attention.few_keys import FewKeysConfig, Steps
 from pallas_kernels.ops.attention.hopper.backward.plan import CONSUMERS
+from pallas_kernels.ops.attention.hopper.schedule import in_rotation
 from pallas_kernels.ops.attention.problem import AttentionProblem
 
 
@@ -49,15 +50,13 @@ class Tiling:
         return min(self.cores, self.count)
 
     def each_tile[C](self, body: Callable[[Work, C], C], carry: C) -> tuple[jax.Array, C]:
-        """Tiles are dealt in rotation. Also returns the count of this block's."""
-        first = lax.axis_index("block")
-        count, _ = divide(self.count - first + self.blocks - 1, self.blocks)
+        """Also returns the count of this block's tiles."""
 
-        def tile(number: jax.Array, carry: C) -> C:
-            heads, split = divide(first + number * self.blocks, self.config.query_splits)
+        def tile(number: jax.Array, index: jax.Array, carry: C) -> C:
+            heads, split = divide(index, self.config.query_splits)
             return body(Work(number, heads * self.heads_per_tile, split), carry)
 
-        return count, lax.fori_loop(jnp.int32(0), count, tile, carry)
+        return in_rotation(self.count, self.blocks, tile, carry)
 
     def each_step[C](self, work: Work, body: Callable[[jax.Array, C], C], carry: C) -> C:
         return lax.fori_loop(*self.steps.bounds(self.config, work.split), body, carry)
