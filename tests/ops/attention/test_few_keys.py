@@ -179,3 +179,12 @@ def test_long_queries_are_split_to_fill_the_chip():
 def test_their_products_stay_asynchronous(case):
     report = offline.compile_for_gpu(*training_step(**case))
     assert "_keys" in report.log and not report.serialized and max(report.spill_bytes) <= 160
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_plugin
+@pytest.mark.skipif(ON_GPU, reason="it needs no card")
+@pytest.mark.parametrize("chip", ["A100", "L4", "B200", "RTX 5090"])
+def test_amperes_fits_every_chip_and_hardly_spills(chip):
+    report = offline.compile_for_gpu(*training_step(128, dim=64), chip=chip)
+    assert "few_keys" in report.log and max(report.spill_bytes) <= 256, report.spill_bytes

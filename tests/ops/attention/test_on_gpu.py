@@ -48,7 +48,7 @@ def test_more_batches_or_heads_than_a_grid_axis_holds(batch, heads, implementati
 @each_kernel
 def test_more_than_2_to_the_31_elements(implementation):
     """Every batch element is the same case, so the last one must be right too."""
-    case = Case(inputs(1, 128, heads=2, kv_heads=1, dim=128) | {"is_causal": True})
+    case = Case(inputs(1, 256, heads=2, kv_heads=1, dim=128) | {"is_causal": True})
     function, arguments = case.program(implementation)
     batch = 2**31 // case.arguments["query"].size + 1
 

@@ -78,7 +78,7 @@ def test_a_narrow_result_gets_no_instruction_of_a_short_range():
     def activation(x):
         return jnp.sin(x) + jnp.cos(x) * jnp.tanh(x) / jnp.log(x)
 
-    x = jax.ShapeDtypeStruct((8, 64), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((32, 64), jnp.bfloat16)
     text = compile_for_gpu(lambda x: pk.matmul(x, x.T, activation=activation), x).ptx
     assert "div.full" in text
     assert not [name for name in ("sin", "cos", "tanh", "lg2") if f"{name}.approx" in text]
