@@ -60,7 +60,11 @@ MIXED_ATTENTION = Operation(
 )
 ATTENTION_TANGENT = Operation(
     name="attention_tangent",
-    kernels={AMPERE: [f"{__package__}.ampere.kernel:TANGENT"], XLA: [f"{__package__}.xla.tangent:KERNEL"]},
+    kernels={
+        HOPPER: [f"{__package__}.hopper.kernel:TANGENT"],
+        AMPERE: [f"{__package__}.ampere.kernel:TANGENT"],
+        XLA: [f"{__package__}.xla.tangent:KERNEL"],
+    },
     checkpoint_family="attention",
     other_derivatives="pass implementation='xla', or freeze the tangent with lax.stop_gradient under jit",
     xla_note=ATTENTION.xla_note,

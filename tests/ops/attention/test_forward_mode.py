@@ -24,7 +24,8 @@ from tests.ops.attention.harness import ON_GPU, Case, _dropout_factor, inputs, i
 from tests.ops.attention.test_trained_numbers import common_parts, distance, offset_scores, outlier_channels
 from tests.support import emulator, offline
 
-ON_KERNELS = [named(None), named("ampere", slow=True)]
+ON_KERNELS = [named(None), named("ampere", slow=True), named("hopper", slow=True)]
+each_kernel = pytest.mark.parametrize("implementation", ["ampere", "hopper"])
 attend = functools.partial(pk.flash_attention, forward_mode=True)
 
 
@@ -95,8 +96,9 @@ SMALL_TILES = {"tangent": {"block_q": 64, "block_k": 32}}
     ("name", "implementation"),
     [
         pytest.param(name, each, marks=[pytest.mark.slow] * (name not in quick))
-        for each, quick in {None: ("causal", "sinks"), "ampere": ("sinks",)}.items()
+        for each, quick in {None: ("causal", "sinks"), "ampere": (), "hopper": ("sinks",)}.items()
         for name in OPTIONS
+        if (name, each) != ("float32", "hopper")
     ],
 )
 def test_every_option(name, implementation):
@@ -105,8 +107,33 @@ def test_every_option(name, implementation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("names", [("query",), ("key",), ("value",), ("query", "value")])
-def test_only_some_operands_move(names):
-    check(OPTIONS["causal"], "ampere", names)
+@each_kernel
+def test_only_some_operands_move(names, implementation):
+    check(OPTIONS["causal"], implementation, names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_hoppers_default_tiles(dim):
+    check(inputs(2, 260, heads=2, kv_heads=1, dim=dim) | {"is_causal": True}, "hopper")
+
+
+@pytest.mark.slow
+@each_kernel
+def test_nothing_past_a_length_reaches_the_tangent(implementation):
+    arguments = small() | {"key_value_seq_lengths": ints(90, 33), "query_seq_lengths": ints(70, 41)}
+    tangents = tangents_of(arguments)
+
+    def poisoned(arrays):
+        changed = {name: arrays[name].copy() for name in MAIN_OPERANDS}
+        changed["query"][1, 41:] = changed["key"][1, 33:] = changed["value"][1, 33:] = np.nan
+        return arrays | changed
+
+    clean, found = (
+        np.float32(found_tangents(attend, change(arguments), change(tangents), implementation=implementation))
+        for change in (dict, poisoned)
+    )
+    assert np.isfinite(clean).all() and (found == clean).all()
 
 
 @pytest.mark.slow
@@ -142,13 +169,15 @@ def test_numbers_like_a_trained_models(make, implementation):
 
 
 @pytest.mark.slow
-def test_what_all_keys_and_values_share_costs_the_kernel_no_accuracy():
+@each_kernel
+def test_what_all_keys_and_values_share_costs_the_kernel_no_accuracy(implementation):
     arguments = {name: x.astype(jnp.bfloat16) for name, x in common_parts().items()}
-    check(arguments, "ampere", config=SMALL_TILES)
+    check(arguments, implementation, config=SMALL_TILES)
 
 
 @pytest.mark.slow
-def test_float16_scores_whose_tangents_pass_its_range():
+@each_kernel
+def test_float16_scores_whose_tangents_pass_its_range(implementation):
     arguments = inputs(1, 16, 80, heads=1, dtype=np.float16)
     arguments |= {
         name: arguments[name] * np.float16(gain)
@@ -159,7 +188,7 @@ def test_float16_scores_whose_tangents_pass_its_range():
         for name, x in tangents_of(arguments, ("query", "value")).items()
     }
     truth, _ = true_tangents(arguments, tangents, step=1e-10)
-    found = found_tangents(attend, arguments, tangents, implementation="ampere", config=SMALL_TILES)
+    found = found_tangents(attend, arguments, tangents, implementation=implementation, config=SMALL_TILES)
     assert distance(found, truth) <= jnp.finfo(jnp.float16).eps
 
 

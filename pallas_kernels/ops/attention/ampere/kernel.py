@@ -14,7 +14,7 @@ from pallas_kernels.ops.attention.ampere.backward import BackwardConfig, backwar
 from pallas_kernels.ops.attention.ampere.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.ampere.tangent import TangentConfig, tangent
 from pallas_kernels.ops.attention.few_keys import FewKeysKernel
-from pallas_kernels.ops.attention.problem import MAIN_OPERANDS, WIDEST_FUSED_HEAD, AttentionProblem
+from pallas_kernels.ops.attention.problem import WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
 type Config = ForwardConfig | BackwardConfig | TangentConfig
@@ -76,9 +76,7 @@ class AmpereTangent(AmpereAttention):
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         assert isinstance(problem, AttentionTangent)
-        if others := [name for name in problem.moving if name not in MAIN_OPERANDS]:
-            return f"it takes tangents of query, key and value, but none of {', '.join(others)}"
-        return super().refusal(problem, chip)
+        return problem.why_not_in_kernels or super().refusal(problem, chip)
 
     def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[Config]:
         return configs.tangent_configs(problem, chip)

@@ -15,7 +15,7 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import fastest_first
 from pallas_kernels.ops.attention import cache, lookups, visibility
 from pallas_kernels.ops.attention.coverage import WORD
-from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages, wide_forward
+from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages, tangent, wide_forward
 from pallas_kernels.ops.attention.hopper.backward import kernels, plan
 from pallas_kernels.ops.attention.hopper.backward.kernels import BackwardConfig
 from pallas_kernels.ops.attention.hopper.backward.plan import TILE, GradientKernel
@@ -65,6 +65,20 @@ def wide_forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[WideFor
     heads = _heads_at_once(problem, _steps(problem, wide_forward.BLOCKING), streamed, chip)
     every = itertools.starmap(WideForwardConfig, itertools.product((8, 6, 5, 4, 3), heads))
     return tuple(config for config in every if wide_forward.allocate(problem, config, chip))
+
+
+@functools.lru_cache(maxsize=256)
+def tangent_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfig, ...]:
+    """The largest blocks first, as each step rescales both sums."""
+    found, streamed = [], 4 * problem.keys * (problem.dim + problem.value_dim) / problem.group
+    for block_k, block_q in itertools.product((64, 32), (128, 64)):
+        config = ForwardConfig(block_q, block_k, stages=2, heads_at_once=1)
+        # Two sums, the scores and their tangents, and two of the weights in 16 bits.
+        fits = tangent.columns(problem) + 3 * block_k // 2 <= _MATRIX_REGISTERS[config.consumers]
+        if fits and block_k % _key_multiple(problem) == 0 and tangent.allocate(problem, config, chip):
+            heads = _heads_at_once(problem, _steps(problem, config.blocking), streamed, chip)
+            found += [dataclasses.replace(config, heads_at_once=count) for count in heads]
+    return tuple(found)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from pallas_kernels.backends.mosaic.hopper import HOPPER, widening
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.knobs import count_in
-from pallas_kernels.core.problem import Arrays, Pass
+from pallas_kernels.core.problem import Arrays, Pass, PassName
 from pallas_kernels.ops.attention import cache, lookups
 from pallas_kernels.ops.attention.few_keys import FewKeysKernel
 from pallas_kernels.ops.attention.groups import in_groups, select
@@ -23,8 +23,15 @@ from pallas_kernels.ops.attention.hopper.decode.mainloop import DecodeConfig
 from pallas_kernels.ops.attention.hopper.few_keys import by_keys, by_queries
 from pallas_kernels.ops.attention.hopper.forward import ForwardConfig, forward
 from pallas_kernels.ops.attention.hopper.pages import SWIZZLE_ROWS
+from pallas_kernels.ops.attention.hopper.tangent import tangent
 from pallas_kernels.ops.attention.hopper.wide_forward import WideForwardConfig
-from pallas_kernels.ops.attention.problem import FEW_QUERIES, WIDEST_FUSED_HEAD, AttentionProblem
+from pallas_kernels.ops.attention.problem import (
+    FEW_QUERIES,
+    WIDEST_FUSED_HEAD,
+    AttentionPass,
+    AttentionProblem,
+)
+from pallas_kernels.ops.attention.tangent.problem import AttentionTangent
 
 _WIDEST_LATENT = 768
 MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, in int32
@@ -32,7 +39,7 @@ MOST_INDEXED = 1 << 30  # elements that the decode kernel addresses one by one, 
 
 class _HopperKernel[C](Kernel[AttentionProblem, C]):
     backend = HOPPER
-    pass_name: ClassVar[Pass]
+    pass_name: ClassVar[PassName]
     widest_head: ClassVar[int] = WIDEST_FUSED_HEAD
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
@@ -164,6 +171,23 @@ class Backward(_HopperKernel[BackwardConfig]):
         return lookups.run_hoisted(lambda own, arrays: backward(own, config, chip, arrays), problem, inputs)
 
 
+class Tangent(_HopperKernel[ForwardConfig]):
+    name = "hopper/Tangent"
+    pass_name = AttentionPass.TANGENT
+    widest_head = 128
+
+    def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
+        assert isinstance(problem, AttentionTangent)
+        return problem.why_not_in_kernels or super().refusal(problem, chip)
+
+    def configs(self, problem: AttentionProblem, chip: Chip) -> Sequence[ForwardConfig]:
+        return configs.tangent_configs(problem, chip)
+
+    def run(self, problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
+        problem, inputs = lookups.hoisted(problem, inputs, gathers=True)
+        return tangent(problem, config, chip, inputs)
+
+
 class FewKeysBackward(FewKeysKernel):
     name = "hopper/FewKeysBackward"
     backend = HOPPER
@@ -204,5 +228,5 @@ def _unpacked_if_needed(
     return readable, inputs if readable is problem else cache.copy(problem, inputs)
 
 
-FORWARD, WIDE_FORWARD, DECODE = Forward(), WideForward(), Decode()
+FORWARD, WIDE_FORWARD, DECODE, TANGENT = Forward(), WideForward(), Decode(), Tangent()
 BACKWARD, FEW_KEYS, ALL_KEYS = Backward(), FewKeysBackward(), AllKeysBackward()

@@ -17,7 +17,8 @@ from pallas_kernels.ops.attention.hopper.schedule import select
 type Place = tuple[jax.Array, jax.Array, jax.Array]
 """Batch, head and block number."""
 
-_LENGTHS = {"query": "query_lengths", "d_out": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
+_LENGTHS = dict.fromkeys(("query", "d_out"), "query_lengths")
+_LENGTHS |= dict.fromkeys(("key", "value", "d_value"), "key_lengths")
 
 
 def prepare(inputs: Arrays, rows: dict[str, int], cleaned: tuple[str, ...]) -> dict[str, jax.Array]:

@@ -48,6 +48,11 @@ class AttentionTangent(AttentionProblem):
             self.inputs[x].shape == self.inputs[f"d_{x}"].shape for x in main
         )
 
+    @property
+    def why_not_in_kernels(self) -> str | None:
+        others = ", ".join(name for name in self.moving if name not in MAIN_OPERANDS)
+        return f"it takes tangents of query, key and value, but none of {others}" if others else None
+
     def primal(self) -> AttentionProblem:
         inputs = {name: self.inputs[name] for name in (*MAIN_OPERANDS, *self.auxiliary_operands)}
         return dataclasses.replace(self.as_type(AttentionProblem), pass_name=Pass.FORWARD).with_operands(
