@@ -84,7 +84,7 @@ def test_the_lowering_rule_is_told_the_backend(monkeypatch):
     backends = []
     monkeypatch.setattr(ahead, "_device_for", lambda _, context: backends.append(context.backend))
     offline.lower_for(layers, new_operands(1))
-    assert backends == [jax.local_devices()[0].client]
+    assert backends == [jax.devices("cpu")[0].client]  # This folder's default device.
 
 
 @pytest.mark.cuda_plugin

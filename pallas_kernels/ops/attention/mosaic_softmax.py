@@ -6,6 +6,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
@@ -93,7 +94,7 @@ class FusedSoftmax(OnlineSoftmax):
 
     def _line(self, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
         unit = scores.log2_unit(self.problem)
-        slope = jnp.where(abs(row_max) < _COARSE / unit, unit, 2.0 ** math.ceil(math.log2(unit)))
+        slope = jnp.where(abs(row_max) < _COARSE / unit, np.float32(unit), 2.0 ** math.ceil(math.log2(unit)))
         if self.problem.has_unbounded_scores:  # The lowest float, which masks often are, must not overflow.
             slope = jnp.where(abs(row_max) < _HUGE, slope, 1.0)
         # As a plain product, it could be fused into the subtraction that follows, and so go unrounded.

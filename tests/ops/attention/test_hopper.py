@@ -146,7 +146,7 @@ def test_every_head_dim_up_to_256_has_a_config(tokens, dim, value_dim, bias, rep
 
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_the_kernels_lower_in_x64_mode(reproducible):
-    arrays = LENGTHS | {"mask": ((2, 1, 300, 300), "bool"), "bias": ((1, 8, 1, 300), "float32")}
+    arrays = LENGTHS | {"mask": ((2, 1, 300, 300), "bool"), "bias": ((1, 8, 1, 300), "float64")}
     step = training_step(300, dim=64, arrays=arrays, is_causal=True, reproducible=reproducible)
     with jax.enable_x64():
         assert offline.lower_for(*step).as_text().count("mosaic_gpu_v2") == 2 + reproducible

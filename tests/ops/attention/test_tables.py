@@ -186,6 +186,7 @@ def test_each_mapped_call_has_its_own_table_and_gradient(implementation):
     np.testing.assert_allclose(found, expected, atol=np.abs(expected).max() / 64)
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("implementation", [*GATHERING, named("triton"), "tpu"])
 def test_a_kernel_refuses_a_gradient_that_it_cannot_repeat_or_make(implementation):
     reason = Case(CASES["slopes"].arguments | {"reproducible": True}).refusal(implementation)
