@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jax
 import rich.box
 import rich.console
 import rich.table
@@ -73,15 +72,13 @@ def run(options: argparse.Namespace) -> int:
     common.check_writable(options.output)
     if options.merge:
         return _merge(output, options.merge, options.output)
-    if options.workers != 0:
-        pool.start_importing()
-    started, device = time.monotonic(), jax.local_devices()[0]
+    started = time.monotonic()
+    device, workers = common.device_and_workers(options)
     platform = describe(device).platform
     _check_architecture(options, describe(device))
     chosen = _cases(options, ["small"] if platform == "cpu" else ["dense", "plain", "fused"])
     saved = Results.read(options.output) if options.output.exists() else Results(device.device_kind)
     saved.check_card(device.device_kind, options.output)
-    workers = pool.default_workers(device) if options.workers is None else options.workers
     runner: pool.Pool[race.Job] = pool.Pool(race.run, workers=workers, timeout=options.timeout)
     # The slowest to compile start first, so that none is left to compile alone at the end.
     for case in sorted(chosen, key=lambda case: (case.group == "dtypes", case.call.backward), reverse=True):
@@ -90,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
             race.Job(case, peers, options.implementation, options.sustained, options.lower_for)
         )
     about, rows = circumstances(options.commit) | {"workers": workers}, []
-    output.print(f"Running {len(chosen)} case{'s' * (len(chosen) != 1)} on {device.device_kind}.")
+    output.print(f"Running {common.counted(len(chosen), 'case')} on {device.device_kind}.")
     with common.progress(output) as progress:
         task = progress.add_task("Benchmarking", total=len(chosen))
         for row in _rows(runner):

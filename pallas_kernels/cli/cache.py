@@ -36,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="TEXT", help="only device kinds that hold this text")
     parser.add_argument("--operation", metavar="TEXT", help="only these, such as matmul")
-    parser.add_argument(
-        "--cache-dir", type=common.folder, metavar="FOLDER", help="in place of the user's cache"
-    )
+    common.add_cache_argument(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -49,9 +47,7 @@ def run(options: argparse.Namespace) -> int:
 def _store(options: argparse.Namespace) -> folders.Store:
     if options.shipped and options.cache_dir:
         raise ValueError("--shipped and --cache-dir name different folders. Give one of them.")
-    if options.shipped:
-        return folders.at(folders.TABLES)
-    return folders.at(options.cache_dir) if options.cache_dir else folders.user()
+    return folders.at(folders.TABLES) if options.shipped else common.store(options)
 
 
 def _wanted(options: argparse.Namespace, result: Result) -> bool:
@@ -64,13 +60,13 @@ def _selected(options: argparse.Namespace) -> list[Result]:
     return _latest(options, reversed(_store(options).results()))
 
 
-def _latest(options: argparse.Namespace, deciding_last: Iterable[Result]) -> list[Result]:
-    """The wanted results. Of those with one key, the one that lookups find."""
-    return list({result.key: result for result in deciding_last if _wanted(options, result)}.values())
+def _latest(options: argparse.Namespace, results: Iterable[Result]) -> list[Result]:
+    """The wanted results. Of several with one key, the last is kept."""
+    return list({result.key: result for result in results if _wanted(options, result)}.values())
 
 
 def _counted(number: int) -> str:
-    return f"{number} result{'s' * (number != 1)}"
+    return common.counted(number, "result")
 
 
 def _list(options: argparse.Namespace) -> str:
@@ -145,7 +141,7 @@ def _merge(options: argparse.Namespace) -> str:
 
 
 def _read(path: Path) -> list[Result]:
-    """Those that decide come last. A folder is read as a cache is: a damaged file in it costs a warning."""
+    """In rising precedence. A folder is read as a cache is, so a damaged file in it gives only a warning."""
     try:
         results = folders.Store(path).results()[::-1] if path.is_dir() else folders.read(path)
     except (UnreadableError, OSError) as error:

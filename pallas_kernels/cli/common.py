@@ -7,12 +7,15 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import rich.console
 import rich.progress
 import rich.text
 
 from pallas_kernels.core.workload import Workload
 from pallas_kernels.dispatch import registry
+from pallas_kernels.store import folders
+from pallas_kernels.tuner import pool
 from pallas_kernels.workloads import reading
 
 PIPE_WIDTH = 170
@@ -23,6 +26,10 @@ def console() -> rich.console.Console:
     """Prints text as it is: names from users' files are never markup."""
     width = None if sys.stdout.isatty() else PIPE_WIDTH
     return rich.console.Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def time_left(deadline: float) -> str:
@@ -67,16 +74,21 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def folder(text: str) -> Path:
-    return path(text).absolute()
-
-
 def check_writable(file: Path) -> None:
     """Before the work, so that it is not lost for a typing error. Replacing a file needs its folder too."""
     file.parent.mkdir(parents=True, exist_ok=True)
     needed = [Path(os.path.realpath(file)).parent, *([file] if file.exists() else [])]
     if file.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
         raise ValueError(f"{file} cannot be written as a file.")
+
+
+def add_cache_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", type=path, metavar="FOLDER", help="in place of the user's cache")
+
+
+def store(options: argparse.Namespace) -> folders.Store:
+    """The one that --cache-dir names, or else the user's."""
+    return folders.at(options.cache_dir.absolute()) if options.cache_dir else folders.user()
 
 
 def add_shape_arguments(parser: argparse._ActionsContainer) -> None:
@@ -106,3 +118,11 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="after which a step on the device counts as hung (default: 60; compiling gets five times that)",
     )
+
+
+def device_and_workers(options: argparse.Namespace) -> tuple[jax.Device, int]:
+    """Starts the workers' fork server first, so that its imports overlap the start of JAX's backend."""
+    if options.workers != 0:
+        pool.start_importing()
+    device = jax.local_devices()[0]
+    return device, pool.default_workers(device) if options.workers is None else options.workers

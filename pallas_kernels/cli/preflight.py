@@ -54,6 +54,6 @@ def run(options: argparse.Namespace) -> int:
         output.print(
             f"{finding.place}\n  {finding.message}\n  Cost: {cost}.\n  Fix: {finding.fix}\n", soft_wrap=True
         )
-    count = f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)}"
+    count = common.counted(len(findings), "finding") if findings else "No findings"
     output.print(f"{count} at {tokens} tokens on {chip.kind}. The products take about {total:,.0f} µs.")
     return int(fails)

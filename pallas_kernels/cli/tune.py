@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import rich.console
@@ -18,7 +17,6 @@ from pallas_kernels.core.chip import describe
 from pallas_kernels.core.workload import Workload
 from pallas_kernels.dispatch import registry
 from pallas_kernels.store import folders
-from pallas_kernels.tuner import pool
 from pallas_kernels.tuner.outcome import Outcome, cells
 from pallas_kernels.tuner.report import TuningReport
 from pallas_kernels.tuner.search import BREADTHS
@@ -50,9 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="tune again what is already stored")
     parser.add_argument("--gpus", type=common.count, metavar="N", help="spread the work over N local GPUs")
     parser.add_argument("--shard", default="1/1", metavar="I/N", help="do the I-th of N machines' shares")
-    parser.add_argument(
-        "--cache-dir", type=common.folder, metavar="FOLDER", help="in place of the user's cache"
-    )
+    common.add_cache_argument(parser)
     parser.add_argument("--html", type=common.path, metavar="FILE", help="also write a report with charts")
     common.add_worker_arguments(parser)
 
@@ -60,13 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     started, output = time.monotonic(), common.console()
     calls, shard = _calls(options), _shard(options.shard)
-    results = _writable_store(options.cache_dir)
+    results = _writable_store(options)
     if options.html:
         common.check_writable(options.html)
-    if options.workers != 0:
-        pool.start_importing()
-    device, gpus = jax.local_devices()[0], _gpus(options.gpus)
-    workers = pool.default_workers(device) if options.workers is None else options.workers
+    device, workers = common.device_and_workers(options)
+    gpus = _gpus(options.gpus)
     if options.gpus and workers < len(gpus):
         raise ValueError(f"--gpus {len(gpus)} needs as many workers, not {workers}.")
     platform = describe(device).platform
@@ -83,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
         timeout=options.timeout,
     )
     output.print(_opening_line(sweep, device.device_kind), soft_wrap=True)
-    outcomes, is_interrupted = _follow(sweep, output)
+    outcomes, is_interrupted = _run_with_progress(sweep, output)
     report = TuningReport(tuple(outcomes), time.monotonic() - started)
     if outcomes:
         output.print(report)
@@ -96,8 +90,8 @@ def run(options: argparse.Namespace) -> int:
     return common.INTERRUPTED if is_interrupted else int(any(each.status == "failed" for each in outcomes))
 
 
-def _follow(sweep: Sweep, output: rich.console.Console) -> tuple[list[Outcome], bool]:
-    """Runs the sweep. Gives every problem's outcome however it ends, and whether it was interrupted."""
+def _run_with_progress(sweep: Sweep, output: rich.console.Console) -> tuple[list[Outcome], bool]:
+    """Gives every problem's outcome however the sweep ends, and whether it was interrupted."""
     total, is_interrupted = len(sweep.requests), False
     found: dict[str, Outcome] = {}
     try:
@@ -120,9 +114,9 @@ def _follow(sweep: Sweep, output: rich.console.Console) -> tuple[list[Outcome], 
     return [found.get(each.title, each) for each in unreached], is_interrupted
 
 
-def _writable_store(folder: Path | None) -> folders.Store:
+def _writable_store(options: argparse.Namespace) -> folders.Store:
     """Before the work, as the results would end with this process."""
-    results = folders.at(folder) if folder else folders.user()
+    results = common.store(options)
     try:
         results.check_writable()
     except OSError as error:
@@ -136,7 +130,7 @@ def _writable_store(folder: Path | None) -> folders.Store:
 def _opening_line(sweep: Sweep, device_kind: str) -> str:
     if total := len(sweep.requests):
         where = ", with ".join(filter(None, [device_kind, common.time_left(sweep.deadline)]))
-        return f"Tuning {total} problem{'s' * (total != 1)} on {where}."
+        return f"Tuning {common.counted(total, 'problem')} on {where}."
     if dataclasses.replace(sweep, workload_shard=(0, 1)).requests:
         return "Nothing to tune: every problem belongs to one of the other shards."
     return f"Nothing to tune: on {device_kind}, these calls have no configs to choose from."
