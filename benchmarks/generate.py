@@ -84,8 +84,8 @@ def _sections(results: Results) -> list[tuple[str, list[Row]]]:
         sorted(results.rows, key=key), key
     ):
         rows = list(grouped)
-        title = GROUPS[rows[0]["group"]] + f', `"{implementation}"` by name' * bool(implementation)
-        title += f", lowered as for {architecture}" * bool(architecture)
+        title = GROUPS[rows[0]["group"]] + f' on `"{implementation}"`' * bool(implementation)
+        title += f" for {architecture}" * bool(architecture)
         sections.append((title + ", under sustained load" * is_sustained, rows))
     return sections
 
@@ -219,15 +219,10 @@ def _steps(figures: dict[str, Any]) -> str:
 
 def _accelerated(figures: dict[str, Any]) -> str:
     rows = [
-        [
-            name,
-            f"{statistics.median(row['accelerated']['milliseconds']):.1f}",
-            row["against"],
-            f"**{row['ratio']:.2f}**" if row["agrees"] else "results differ",
-        ]
+        [name, row["against"], f"**{row['ratio']:.2f}**" if row["agrees"] else "results differ"]
         for name, row in figures["cases"].items()
     ]
-    table = _table([figures["device_kind"], "Accelerated, ms", "Against", "Ratio"], rows)
+    table = _table([figures["device_kind"], "Against", "Ratio"], rows)
     return _with_settings(table, figures["cases"].values())
 
 
@@ -257,21 +252,13 @@ def _tuner(figures: dict[str, Any]) -> str:
     if problems := figures.get("search", {}).get("rows"):
         for name, label in (("model", "Cost model alone"), ("online", "Online tuning")):
             speeds = [problem["grid"] / problem[name] for problem in problems]
-            about = f"{label}, as a share of the exhaustive search's speed, over {len(speeds)} problems"
+            about = f"{label}, relative speed on {len(speeds)} problems"
             lines.append([about, f"{statistics.geometric_mean(speeds):.3f} (worst {min(speeds):.3f})"])
-    runs = figures.get("layer", {}).get("rows", [])
-    for first in runs[:1]:
+    for first in figures.get("layer", {}).get("rows", [])[:1]:
         about = (
             f"Online tuning of a Qwen3-30B-A3B layer, {first['searches']} problems on {first['cores']} cores"
         )
         lines.append([about, f"{first['tuning_seconds']:.1f} s"])
-    for second in runs[1:]:
-        lines.append(["Problems that the next process tunes", str(second["searches"])])
-        lines.append(
-            ["What a stored result adds to tracing a call", f"{second['lookup_milliseconds']:.2f} ms"]
-        )
-        same = "yes" if second["same_as_explicit"] else "no"
-        lines.append(["It lowers to the same program as that config given by hand", same])
     parts = (figures[part] for part in ("search", "layer") if part in figures)
     return _with_settings(_table([figures["device_kind"], "Measured"], lines), parts) if lines else ""
 
@@ -279,12 +266,12 @@ def _tuner(figures: dict[str, Any]) -> str:
 def _preflight(figures: dict[str, Any]) -> str:
     if "preflight" not in figures:
         return ""
-    rows = [
-        [each["case"], f"`{each['kind']}`", f"{each['estimated']:,.0f}", f"{each['measured']:,.0f}"]
-        for each in figures["preflight"]["rows"]
-    ]
-    headings = [figures["device_kind"], "Finding", "Estimated saving µs", "Measured saving µs"]
-    return _with_settings(_table(headings, rows), [figures["preflight"]])
+    ratios = [each["estimated"] / each["measured"] for each in figures["preflight"]["rows"]]
+    summary = (
+        f"For {len(ratios)} programs on {figures['device_kind']}, the estimated saving was "
+        f"{min(ratios):.2f} to {max(ratios):.2f} times the measured one."
+    )
+    return _with_settings(summary, [figures["preflight"]])
 
 
 def bars(results: Results) -> list[tuple[str, str, dict[str, float]]]:
