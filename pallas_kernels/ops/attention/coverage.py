@@ -59,12 +59,8 @@ def _in_blocks(x: jax.Array, axis: int, block: int, mode: str = "edge") -> jax.A
 def _of_segments(query_ids: jax.Array, key_ids: jax.Array, blocking: Blocking) -> Coverage:
     """Compares the ranges of ids, which is exact for sorted ones."""
     query_ids, key_ids = _in_blocks(query_ids, 2, blocking.queries), _in_blocks(key_ids, 3, blocking.keys)
-    query_low, query_high, key_low, key_high = (
-        query_ids.min(3),
-        query_ids.max(3),
-        key_ids.min(4),
-        key_ids.max(4),
-    )
+    query_low, query_high = query_ids.min(3), query_ids.max(3)
+    key_low, key_high = key_ids.min(4), key_ids.max(4)
     return Coverage(
         some=(query_low <= key_high) & (key_low <= query_high),
         every=(query_low == key_high) & (key_low == query_high),

@@ -132,10 +132,8 @@ def whole_rows(
     problem: AttentionProblem, block: Block, dots: jax.Array, d_weights: Callable[[], jax.Array]
 ) -> RowGradients:
     """For a block with queries as its rows. It reads neither the output nor the statistics."""
-    scored, softmax = (
-        scores.from_dots(problem, block, dots, partial=True),
-        OnlineSoftmax(problem, QueriesAsRows()),
-    )
+    scored = scores.from_dots(problem, block, dots, partial=True)
+    softmax = OnlineSoftmax(problem, QueriesAsRows())
     weights = softmax.weights(scored.values, finite(scored.values.max(1)))
     row_sum = layouts.fold_columns(weights).sum(1)
     weights = softmax.scaled(weights, jnp.where(row_sum == 0, 0.0, 1 / row_sum))

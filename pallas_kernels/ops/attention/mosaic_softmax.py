@@ -53,7 +53,7 @@ class QueriesAsColumns(Layout):
 class FusedSoftmax(OnlineSoftmax):
     """Spends one multiply-add on each exponent: score * slope - shift, where the shift is row_max * slope.
 
-    The shift is rounded, so the highest score's weight is only near 1, and `finish` divides by it. Where that
+    The shift is rounded, so the highest score's weight is only near 1, and `factors` divide by it. Where that
     rounding could overflow a weight, the slope is a power of two, which makes the shift exact.
     """
 
@@ -79,7 +79,7 @@ class FusedSoftmax(OnlineSoftmax):
         shift = jnp.where(abs(row_max) < _COARSE / unit, self._line(row_max)[1], -jnp.inf)
         return self._exponentials(values, layouts.full(row_max.shape, unit), shift)
 
-    def finish(self, block: Block, rows: Rows, weighted: jax.Array) -> dict[str, jax.Array]:
+    def factors(self, block: Block, rows: Rows) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
         highest = self.weights(finite(rows.row_max), finite(rows.row_max))
         as_multiplied = self.layout.rounded(highest, self.problem.dtype)
         normalised = [
@@ -90,7 +90,7 @@ class FusedSoftmax(OnlineSoftmax):
         factors = [factor / as_multiplied for factor, _ in normalised]
         # The output must not use a sum that exists only for gradients, or `jax.grad` would change it.
         factor = factors[-1 if self.sums_in_product else 0]
-        return self.outputs(weighted, factor, factors[-1]) | normalised[0][1]
+        return factor, factors[-1], normalised[0][1]
 
     def _line(self, row_max: jax.Array) -> tuple[jax.Array, jax.Array]:
         unit = scores.log2_unit(self.problem)

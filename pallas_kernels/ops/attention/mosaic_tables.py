@@ -77,10 +77,8 @@ def gradients(problem: AttentionProblem, found: Arrays) -> dict[str, jax.Array]:
     """From `sums`."""
 
     def gradient(name: str) -> jax.Array:
-        total, shape = (
-            found[f"d_{name}"].reshape(_sums_shape(problem, name)).sum(0),
-            problem.inputs[name].shape,
-        )
+        total = found[f"d_{name}"].reshape(_sums_shape(problem, name)).sum(0)
+        shape = problem.inputs[name].shape
         return (total.sum(2) if math.prod(shape[2:]) == 1 else total).reshape(shape)
 
     return {f"d_{name}": gradient(name) for name in lookups.learned(problem)}
@@ -92,11 +90,9 @@ def add_gradients(
     """In the kernel that has the `sums`. `of_softmax` are the last arguments of `scores.gradients`."""
     names = [name for name in lookups.learned(problem) if f"d_{name}" in block.refs]
     for name, terms, index in scores.operand_gradients(problem, block, scored, *of_softmax, names=names):
-        ref, shape, (batch, head, query, key) = (
-            block.refs[f"d_{name}"],
-            _sums_shape(problem, name),
-            block.corner,
-        )
+        ref = block.refs[f"d_{name}"]
+        shape = _sums_shape(problem, name)
+        batch, head, query, key = block.corner
         start = ravel(shape[:3], (divide(lax.axis_index("block"), shape[0])[1], batch, head)) * shape[3]
         if index is not None:
             atomic_sums.add_at(ref, start + index, terms)

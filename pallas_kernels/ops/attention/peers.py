@@ -83,10 +83,8 @@ def _cudnn_paged(call: Attention, inputs: Inputs) -> jax.Array:
 def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
     """Its causal mask ends at the last key, as ours does here. Documents go in its packed form."""
     refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "uneven", "page_size", "cache_dtype")
-    library, operands = (
-        importlib.import_module("flash_attn3_jax"),
-        [inputs[x] for x in ("query", "key", "value")],
-    )
+    library = importlib.import_module("flash_attn3_jax")
+    operands = [inputs[x] for x in ("query", "key", "value")]
     window = (call.window - 1, 0) if call.window else (call.radius or -1,) * 2
     options: dict[str, Any] = {"is_causal": call.looks_back, "window_size": window}
     if not call.documents:

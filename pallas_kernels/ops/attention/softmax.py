@@ -172,11 +172,16 @@ class OnlineSoftmax:
 
     def finish(self, block: Block, rows: Rows, weighted: jax.Array) -> dict[str, jax.Array]:
         """The problem's outputs, from sums that are one number per row."""
+        factor, exact_factor, statistics = self.factors(block, rows)
+        return self.outputs(weighted, factor, exact_factor) | statistics
+
+    def factors(self, block: Block, rows: Rows) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
+        """The two that `outputs` takes, and the statistics that are kept."""
         assert rows.row_sum is not None
         factor, statistics = self.normalise(block, rows.row_max, rows.row_sum)
         rounded = rows.rounded_sum
         exact_factor = factor if rounded is None else self.normalise(block, rows.row_max, rounded)[0]
-        return self.outputs(weighted, factor, exact_factor) | statistics
+        return factor, exact_factor, statistics
 
     def normalise(
         self, block: Block, row_max: jax.Array, row_sum: jax.Array

@@ -61,10 +61,8 @@ def _body(
     rest, column = divide(threads.number, parts.grid[0])
     plane, row = divide(rest, parts.grid[1])
     corner = *divide(plane, heads), row * blocking.queries, column * blocking.keys
-    tile, held = (
-        Block(problem, blocking, threads, refs, *corner),
-        {name: Tile.of(x) for name, x in scratch.items()},
-    )
+    tile = Block(problem, blocking, threads, refs, *corner)
+    held = {name: Tile.of(x) for name, x in scratch.items()}
     sharing_heads = problem.heads // heads
 
     def add_sharer(index: jax.Array, total: jax.Array) -> jax.Array:

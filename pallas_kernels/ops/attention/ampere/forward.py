@@ -22,7 +22,7 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, scores, softmax, split_kv
 from pallas_kernels.ops.attention.ampere import operands, quantized, query_tiles
 from pallas_kernels.ops.attention.ampere.block import Block
-from pallas_kernels.ops.attention.ampere.stream import Stream, fold
+from pallas_kernels.ops.attention.ampere.stream import KeysAndValues, Stream, fold
 from pallas_kernels.ops.attention.mosaic_softmax import FusedSoftmax, QueriesAsRows
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.route import Grid, Route
@@ -83,7 +83,7 @@ class _Accumulation:
 
     @property
     def is_fused(self) -> bool:
-        """Its sums are off by a factor that only its own `finish` undoes, given plain 16-bit weights."""
+        """Its sums are off by a factor that only its own `factors` undo, given plain 16-bit weights."""
         is_plain = self.problem.dtype.itemsize == 2 and not cache.varies_by_token(self.problem, "value")
         return self.is_whole and is_plain
 
@@ -170,15 +170,13 @@ def _body(
     stream = Stream(threads, scratch, block_of, route.stop, quantized.fetch)
     accumulation, queries = _Accumulation(problem, algorithm, config.parts == 1), Tile.of(scratch["query"])
 
-    # Keys and values take turns, so that even with one stage each loads during the other's product.
-    in_flight, is_latent = 2 * config.stages - 2, cache.is_latent(problem)
+    pipeline, is_latent = KeysAndValues(stream, _KEYS, _VALUES, config.stages), cache.is_latent(problem)
     operands.fetch(tile, "query", queries)
     if is_latent:
         for ahead in range(config.stages - 1):
             stream.fetch(_KEYS, route.start + ahead)
     else:
-        for turn in range(in_flight + 1):
-            stream.fetch(_VALUES if turn % 2 else _KEYS, route.start + turn // 2)
+        pipeline.prefetch(route.start)
 
     def absorb_latent(step: jax.Array, sums: _Sums, *, partial: bool) -> _Sums:
         threads.sync()  # The last step's products have read the slot.
@@ -188,11 +186,9 @@ def _body(
         return accumulation.add(sums, dots, stream, step, partial=partial)
 
     def absorb(step: jax.Array, sums: _Sums, *, partial: bool) -> _Sums:
-        threads.wait(in_flight)
-        stream.fetch(_VALUES, step + config.stages - 1)
+        pipeline.wait_for_keys(step)
         dots = quantized.dots(algorithm, queries, stream, step)
-        threads.wait(in_flight)
-        stream.fetch(_KEYS, step + config.stages)
+        pipeline.wait_for_values(step)
         return accumulation.add(sums, dots, stream, step, partial=partial)
 
     sums = fold(route, absorb_latent if is_latent else absorb, accumulation.empty(tile))
@@ -201,6 +197,5 @@ def _body(
     threads.wait()  # The queries are still on their way if there was no step.
     split = split * WARPGROUP_WARPS + tile.warps() if tile.splits_warps else split
     for name, result in accumulation.results(tile, sums).items():
-        (operands.store if name in query_tiles.MATRICES else operands.store_per_row)(
-            tile, refs[name], result, split
-        )
+        store = operands.store if name in query_tiles.MATRICES else operands.store_per_row
+        store(tile, refs[name], result, split)

@@ -43,6 +43,34 @@ class Stream:
         self.threads.commit()
 
 
+@dataclasses.dataclass(frozen=True)
+class KeysAndValues:
+    """Their copies alternate, so that even with one stage each loads during the other's product."""
+
+    stream: Stream
+    keys: tuple[str, ...]
+    values: tuple[str, ...]
+    stages: int
+
+    @property
+    def in_flight(self) -> int:
+        """The groups of copies that a wait leaves running."""
+        return 2 * self.stages - 2
+
+    def prefetch(self, first_step: Index) -> None:
+        for group in range(self.in_flight + 1):
+            self.stream.fetch(self.values if group % 2 else self.keys, first_step + group // 2)
+
+    def wait_for_keys(self, step: Index) -> None:
+        self.stream.threads.wait(self.in_flight)
+        self.stream.fetch(self.values, step + self.stages - 1)
+
+    def wait_for_values(self, step: Index) -> None:
+        """The step's keys must have been read, as later ones take their slot."""
+        self.stream.threads.wait(self.in_flight)
+        self.stream.fetch(self.keys, step + self.stages)
+
+
 def fold[T](route: Route, take_step: Callable[..., T], sums: T, repeats: int = 1) -> T:
     """Runs `sums = take_step(step, sums, partial=...)`, with `repeats` steps for each of the route's."""
 

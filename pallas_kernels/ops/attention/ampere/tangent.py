@@ -14,7 +14,7 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention.ampere import operands, query_tiles
 from pallas_kernels.ops.attention.ampere.block import Block
-from pallas_kernels.ops.attention.ampere.stream import Stream, fold
+from pallas_kernels.ops.attention.ampere.stream import KeysAndValues, Stream, fold
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.attention.route import Grid, Route
 from pallas_kernels.ops.attention.tangent import sums
@@ -62,21 +62,18 @@ def _body(
     stream = Stream(threads, scratch, block_of, route.stop, operands.fetch)
     for name in filter(problem.has, QUERIES):
         operands.fetch(tile, name, Tile.of(scratch[name]))
-    in_flight = 2 * config.stages - 2  # Keys and values take turns, as in the forward pass.
-    for turn in range(in_flight + 1):
-        stream.fetch(VALUES if turn % 2 else KEYS, route.start + turn // 2)
+    pipeline = KeysAndValues(stream, KEYS, VALUES, config.stages)
+    pipeline.prefetch(route.start)
 
     def absorb(step: jax.Array, before: Sums, *, partial: bool) -> Sums:
         def multiply(query: str, key: str, total: jax.Array | None = None) -> jax.Array:
             return mma.product(algorithm, tile.left(Tile.of(scratch[query])), stream.tile(key, step).T, total)
 
-        threads.wait(in_flight)
-        stream.fetch(VALUES, step + config.stages - 1)
+        pipeline.wait_for_keys(step)
         dots, d_dots = multiply("query", "key"), layouts.full(tile.shape, 0.0)
         for pair in sums.moving_dots(problem):
             d_dots = multiply(*pair, d_dots)
-        threads.wait(in_flight)
-        stream.fetch(KEYS, step + config.stages)
+        pipeline.wait_for_values(step)
         found, weights = sums.update(problem, stream.block(step), before, dots, d_dots, partial=partial)
         centred = plus(found.centred, weights.centred, step)
         if problem.has("d_value"):

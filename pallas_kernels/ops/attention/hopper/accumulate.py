@@ -109,10 +109,15 @@ class Accumulation:
         return sums._replace(out=mma.accumulator(lax.cond(is_last, lambda: total, moved_out)))
 
     def finish(self, block: Block, rows: Rows, out: jax.Array) -> dict[str, jax.Array]:
-        rows = Rows(rows.row_max, *jax.tree.map(lambda columns: columns.sum(1), rows[1:]))
+        rows = whole_sums(rows)
         if sums_in_product(self.problem):
             out, rows = out[:, : -mma.ONES], rows._replace(rounded_sum=out[:, -mma.ONES :].max(1))
         return self.softmax.finish(block, rows, out)
+
+
+def whole_sums(rows: Rows) -> Rows:
+    """With one number per row, from sums that stopped at a strip of columns."""
+    return Rows(rows.row_max, *jax.tree.map(lambda columns: columns.sum(1), rows[1:]))
 
 
 def rescaled_if_moved(softmax: OnlineSoftmax, out: jax.Array, rescale: jax.Array) -> jax.Array:

@@ -194,10 +194,8 @@ class DenseBias(NoBias):
         self.ring.close(items)
 
     def fetched(self, block: RegisterBlock, item: jax.Array, consumer: Index) -> RegisterBlock:
-        tile, band = (
-            Tile.of(self.ring.data, self.ring.wait(item)),
-            (consumer * WARPGROUP_ROWS, WARPGROUP_ROWS),
-        )
+        tile = Tile.of(self.ring.data, self.ring.wait(item))
+        band = consumer * WARPGROUP_ROWS, WARPGROUP_ROWS
         part = tile.column_band(*band).T if block.query_axis else tile.row_band(*band)
         return dataclasses.replace(block, fetched=block.fetched | {"bias": part.read()[:, : block.shape[1]]})
 
@@ -211,8 +209,6 @@ def allocate_bias(
     if not is_dense(problem, "bias"):
         return NoBias()
     dtype = _bias_dtype(problem)
-    data, copies = (
-        tiles.allocate(stages, blocking.queries, blocking.keys, dtype),
-        tiles.chunk_count(blocking.keys, dtype),
-    )
+    data = tiles.allocate(stages, blocking.queries, blocking.keys, dtype)
+    copies = tiles.chunk_count(blocking.keys, dtype)
     return DenseBias(Ring.allocate(data, stages=stages, copies=bands * copies, consumers=consumers))

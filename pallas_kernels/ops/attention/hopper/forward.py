@@ -157,14 +157,14 @@ def schedule_tiles(
 
 def stored_outputs(problem: AttentionProblem, blocking: Blocking) -> dict[str, jax.ShapeDtypeStruct]:
     """Statistics in whole tiles, and matrices in aligned rows of the output's dtype."""
-    matrix, queries = (
-        jax.eval_shape(align_rows, problem.outputs["out"]),
-        pl.align_to(problem.queries, blocking.queries),
-    )
-    return {
-        name: matrix if name in OUTPUT else jax.ShapeDtypeStruct((*spec.shape[:2], queries), spec.dtype)
-        for name, spec in problem.outputs.items()
-    }
+    queries = pl.align_to(problem.queries, blocking.queries)
+
+    def stored(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if spec.ndim == 4:
+            return jax.eval_shape(align_rows, spec.update(dtype=problem.dtype))
+        return spec.update(shape=(*spec.shape[:2], queries))
+
+    return {name: stored(spec) for name, spec in problem.outputs.items()}
 
 
 def given_outputs(problem: AttentionProblem, results: Arrays) -> Arrays:
@@ -250,10 +250,8 @@ class _Consumer(_Role):
     def run(self) -> None:
         if self.ones is not None:
             mma.write_ones(self.ones, self.problem.dtype)
-        zero, weights = (
-            jnp.int32(0),
-            layouts.full((WARPGROUP_ROWS, self.config.block_k), 0.0, self.problem.dtype),
-        )
+        zero = jnp.int32(0)
+        weights = layouts.full((WARPGROUP_ROWS, self.config.block_k), 0.0, self.problem.dtype)
         nothing = Sums(self.accumulation.no_rows(), weights, mma.accumulator(self.accumulation.no_out()))
         (item, sums), place = self.queue.consume(self._tile, ((zero, nothing), (zero, zero, zero)))
 

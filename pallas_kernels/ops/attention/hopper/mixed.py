@@ -84,10 +84,8 @@ def _with_spare_rows(problem: MixedAttention, chip: Chip, inputs: Arrays) -> Arr
     blocks = min(chip.cores, pl.cdiv(tokens * width, size))
 
     def body(refs: dict[str, Ref], _: Any) -> None:
-        first, stop = (
-            refs["starts"][0],
-            refs["starts"][problem.batch - 1] + refs["lengths"][problem.batch - 1],
-        )
+        first = refs["starts"][0]
+        stop = refs["starts"][problem.batch - 1] + refs["lengths"][problem.batch - 1]
         spare = tokens - (stop - first)
 
         def fill(name: str, runs: int, per_row: int) -> None:

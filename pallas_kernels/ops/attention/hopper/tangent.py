@@ -21,7 +21,6 @@ from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.backends.mosaic.tma.warp_specialization import specialise
 from pallas_kernels.core.chip import Chip
-from pallas_kernels.core.padding import align_rows
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention.hopper import auxiliary, forward, schedule, sequences
 from pallas_kernels.ops.attention.hopper.accumulate import STRIP
@@ -69,10 +68,6 @@ def tangent(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
         x: config.block_q if x in QUERIES else config.block_k for x in QUERIES + KEYS + VALUES if x in inputs
     }
     arrays = sequences.prepare(inputs, rows, cleaned=tuple(filter(problem.has, VALUES)))
-    stored = {"d_out": jax.eval_shape(align_rows, problem.outputs["d_out"])}
-    if "d_log_sum" in problem.outputs:
-        shape = problem.batch, problem.heads, pl.align_to(problem.queries, config.block_q)
-        stored["d_log_sum"] = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
         parts = problem, config, refs, scratch, Queue(order, refs, scratch.work)
@@ -83,7 +78,7 @@ def tangent(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
     results = launch(
         body,
         arrays | auxiliary.prepare(problem, inputs, config.blocking) | tables,
-        stored,
+        forward.stored_outputs(problem, config.blocking),
         allocate(problem, config, chip),
         name="attention_tangent",
         chip=chip,
@@ -147,10 +142,8 @@ class _Consumer(_Role):
             return layouts.carried(found)
 
         self._wait(QUERIES, number)
-        found, first_full = (
-            layouts.carried(sums.empty(self.problem, WARPGROUP_ROWS, columns(self.problem))),
-            work.visits.partial,
-        )
+        found = layouts.carried(sums.empty(self.problem, WARPGROUP_ROWS, columns(self.problem)))
+        first_full = work.visits.partial
         found = lax.fori_loop(jnp.int32(0), first_full, functools.partial(step, True), found)
         found = lax.fori_loop(first_full, work.visits.total, functools.partial(step, False), found)
         self._release(QUERIES, number)

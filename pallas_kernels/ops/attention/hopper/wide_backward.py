@@ -211,11 +211,9 @@ class _Consumer(_Role):
         return [x.astype(problem.dtype) for x in (scores.after_dropout(problem, block, weights), d_dots)]
 
     def _product(self, live: jax.Array, product: int) -> jax.Array:
-        ring, first, count = (
-            self.scratch.factors,
-            self.first_item(live, product),
-            self.pieces(_PRODUCTS[product][0]),
-        )
+        ring = self.scratch.factors
+        first = self.first_item(live, product)
+        count = self.pieces(_PRODUCTS[product][0])
 
         def start(piece: jax.Array | int, total: mma.Accumulator | None) -> mma.Accumulator:
             slot = ring.wait(first + piece)

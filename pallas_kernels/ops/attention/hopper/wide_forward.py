@@ -28,7 +28,7 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import scores
 from pallas_kernels.ops.attention.hopper import auxiliary, forward, schedule, sequences
-from pallas_kernels.ops.attention.hopper.accumulate import STRIP, rescaled_if_moved
+from pallas_kernels.ops.attention.hopper.accumulate import STRIP, rescaled_if_moved, whole_sums
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
 from pallas_kernels.ops.attention.hopper.schedule import Queue, Work
 from pallas_kernels.ops.attention.mosaic_softmax import QueriesAsRows
@@ -195,9 +195,8 @@ class _ScoreConsumer(_Role):
         self.scratch.queries.release(number, fence=False)
 
         block, items = self._block(work, jnp.int32(0)), counts[0] + work.visits.total
-        sums = [x.sum(1) for x in rows[1:] if x is not None]
-        (factor, statistics), *exact = (self.softmax.normalise(block, rows.row_max, x) for x in sums)
-        self._post(items + number, [factor, exact[0][0] if exact else factor])
+        factor, exact_factor, statistics = self.softmax.factors(block, whole_sums(rows))
+        self._post(items + number, [factor, exact_factor])
         for name, x in statistics.items():
             self.refs[name][work.batch, work.head, pl.ds(block.first_row, WARPGROUP_ROWS)] = x
         return items, items + number + 1

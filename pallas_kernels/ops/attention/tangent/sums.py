@@ -70,10 +70,8 @@ def update(
     problem: AttentionProblem, block: Block, sums: Sums, dots: jax.Array, d_dots: jax.Array, *, partial: bool
 ) -> tuple[Sums, Weights]:
     """The caller then adds the products of the weights."""
-    online, found = (
-        OnlineSoftmax(problem, _WholeSums()),
-        scores.from_dots(problem, block, dots, partial=partial),
-    )
+    online = OnlineSoftmax(problem, _WholeSums())
+    found = scores.from_dots(problem, block, dots, partial=partial)
     rows, weights, rescale = online.update(sums.rows, found.values, partial=partial)
     d_scores = scores.tangents(problem, block, found, d_dots)
     if partial or problem.has_unbounded_scores:  # That of a hidden score may be NaN.
@@ -83,10 +81,8 @@ def update(
     )
     mean = sums.mean + shift
     weights = scores.drop(problem, block, weights)
-    d_weights, narrow = (
-        weights * (d_scores - layouts.spread(mean, dots.shape, 0)),
-        weights.astype(problem.dtype),
-    )
+    d_weights = weights * (d_scores - layouts.spread(mean, dots.shape, 0))
+    narrow = weights.astype(problem.dtype)
     plain = online.scaled(sums.plain, rescale)
     kept, moved, unit = rescale, sums.mean - mean, sums.unit
     if unit is not None:
@@ -96,9 +92,8 @@ def update(
         weights, d_weights = online.scaled((weights, d_weights), 1 / unit)
     centred = jax.tree.map(jnp.add, online.scaled(sums.centred, kept), online.scaled(plain, moved))
     of_d_value = narrow if unit is None else weights.astype(problem.dtype)
-    return Sums(rows, mean, plain, centred, unit), Weights(
-        narrow, d_weights.astype(problem.dtype), of_d_value
-    )
+    lefts = Weights(narrow, d_weights.astype(problem.dtype), of_d_value)
+    return Sums(rows, mean, plain, centred, unit), lefts
 
 
 def results(problem: AttentionProblem, tile: Block, sums: Sums) -> tuple[jax.Array, jax.Array]:
@@ -115,9 +110,8 @@ def results(problem: AttentionProblem, tile: Block, sums: Sums) -> tuple[jax.Arr
         shift -= _ratio(centred.row_sum, sums.plain.row_sum)
     d_out = online.scaled(centred.weighted + online.scaled(sums.plain.weighted, shift), factor)
     # A row without keys may have met NaN in values that only other rows see.
-    return jnp.where(layouts.spread(row_max, d_out.shape, 0) == -jnp.inf, 0.0, d_out).astype(
-        problem.dtype
-    ), d_log_sum
+    is_empty = layouts.spread(row_max, d_out.shape, 0) == -jnp.inf
+    return jnp.where(is_empty, 0.0, d_out).astype(problem.dtype), d_log_sum
 
 
 def _ratio(total: jax.Array, row_sum: jax.Array | None) -> jax.Array:

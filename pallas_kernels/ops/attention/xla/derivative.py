@@ -182,8 +182,6 @@ def _only_where(
     primals, tangents = dict(primals), dict(tangents)
     for name, x in primals.items():
         if x.ndim == counts.ndim:  # A table is left to `Mod.gated`.
-            primals[name], tangents[name] = (
-                jnp.broadcast_to(x, counts.shape),
-                jnp.where(counts, tangents[name], 0),
-            )
+            primals[name] = jnp.broadcast_to(x, counts.shape)
+            tangents[name] = jnp.where(counts, tangents[name], 0)
     return primals, tangents

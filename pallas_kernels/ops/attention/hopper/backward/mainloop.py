@@ -240,10 +240,8 @@ class _Consumer(_Role):
     ) -> list[mma.Accumulator]:
         """One for each group of products. The last has the sum."""
         group, depth = self.group, mma.padded_depth(width(self.problem, resident), self.problem.dtype)
-        left, right = (
-            group.own_rows(group.operand(resident, number, depth)),
-            group.operand(streamed, item, depth),
-        )
+        left = group.own_rows(group.operand(resident, number, depth))
+        right = group.operand(streamed, item, depth)
         if resident != "value" or self.values is None:
             return [mma.start(left, right.T)]
         held = min(self.values.shape[1], depth)

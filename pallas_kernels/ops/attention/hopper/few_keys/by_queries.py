@@ -52,10 +52,8 @@ def backward(problem: AttentionProblem, config: FewKeysConfig, chip: Chip, input
         sums["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def body(refs: dict[str, Ref], scratch: Scratch) -> None:
-        parts, consumer = (
-            (problem, tiling, refs, scratch),
-            SharedHead if tiling.heads_per_tile == 1 else OwnHead,
-        )
+        parts = problem, tiling, refs, scratch
+        consumer = SharedHead if tiling.heads_per_tile == 1 else OwnHead
         specialise(_Producer(*parts).run, lambda index: consumer(*parts, index).run(), consumers=CONSUMERS)
 
     arrays |= auxiliary.prepare(problem, inputs, blocking)

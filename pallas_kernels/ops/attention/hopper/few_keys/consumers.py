@@ -185,10 +185,8 @@ class _Consumer(Role, abc.ABC):
         self, batch: jax.Array, head: jax.Array, d_bias: jax.Array, first_row: Index = 0
     ) -> None:
         """An axis that the bias lacks is summed afterwards."""
-        target, first = (
-            select(self.refs["d_bias"], batch, head),
-            first_row + 0 * batch,
-        )  # No literal, as above.
+        target = select(self.refs["d_bias"], batch, head)
+        first = first_row + 0 * batch  # No literal, as above.
         tiles.add_in_place(target.at[pl.ds(first, WARPGROUP_ROWS)], d_bias)
 
     def _write(self, found: RowGradients) -> None:
