@@ -69,7 +69,7 @@ TEXTS = {"docstrings": docstrings, "language reference": language_reference}
 
 
 def fine_tuner(
-    loss_of: Callable[[Weights, jax.Array], jax.Array], steps: int
+    objective: Callable[[Weights, jax.Array], jax.Array], steps: int
 ) -> Callable[[Weights, np.ndarray], list[float]]:
     """The function gives the loss of each batch, before the step that learns from it."""
     rate = optax.warmup_cosine_decay_schedule(0, 5e-5, steps // 10, steps)
@@ -77,7 +77,7 @@ def fine_tuner(
 
     @jax.jit(donate_argnums=(0, 1))
     def step(weights: Weights, moments: Any, tokens: jax.Array) -> tuple[Weights, Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(weights, tokens)
+        loss, gradients = jax.value_and_grad(objective)(weights, tokens)
         updates, moments = optimizer.update(gradients, moments, weights)
         return optax.apply_updates(weights, updates), moments, loss
 
