@@ -20,6 +20,7 @@ BY_QUERIES, BY_KEYS, ON_AMPERE = "hopper/FewKeysBackward", "hopper/AllKeysBackwa
 LENGTHS = {"query_seq_lengths": ints(300, 70, 0, 128), "key_value_seq_lengths": ints(77, 0, 40, 64)}
 DROPOUT = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
 FEW = {
+    "swin-two-heads": Case(inputs(3, 49, dim=32) | {"bias": normal((1, 2, 49, 49), jnp.bfloat16)}),
     "swin": Case(inputs(3, 49, heads=1, dim=32) | {"bias": normal((1, 1, 49, 49), jnp.bfloat16)}),
     "common-parts": Hard(common_parts(128) | {"segment_ids": np.int32([np.arange(128) // 50])}),
     "short-heads-with-biases-of-their-own": Case(
@@ -160,25 +161,25 @@ def test_long_queries_are_split_to_fill_the_chip():
 @pytest.mark.cuda_plugin
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a real card compiles them in the other tests")
 @pytest.mark.parametrize(
-    "case",
+    ("kernel", "case"),
     [
-        {"tokens": 128, "dim": 64},
+        ("few_keys", {"tokens": 128, "dim": 64}),
         *(
-            pytest.param(case, marks=pytest.mark.slow)
-            for case in (
-                {"tokens": 256, "dim": 64},
-                {"tokens": 77, "dim": 128},
-                {"tokens": 64, "dim": 128, "is_causal": True},
-                {"tokens": 49, "dim": 32, "arrays": {"bias": ((1, 8, 49, 49), "bfloat16")}},
-                {"tokens": 100, "dim": 64, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in (
+                ("all_keys", {"tokens": 256, "dim": 64}),
+                ("all_keys", {"tokens": 77, "dim": 128}),
+                ("few_keys", {"tokens": 64, "dim": 128, "is_causal": True}),
+                ("few_keys", {"tokens": 49, "dim": 32, "arrays": {"bias": ((1, 8, 49, 49), "bfloat16")}}),
+                ("few_keys", {"tokens": 100, "dim": 64} | DROPOUT),
             )
         ),
     ],
     ids=["plain", "by-keys", "wide-by-keys", "wide", "bias", "dropout"],
 )
-def test_their_products_stay_asynchronous(case):
+def test_their_products_stay_asynchronous(kernel, case):
     report = offline.compile_for_gpu(*training_step(**case))
-    assert "_keys" in report.log and not report.serialized and max(report.spill_bytes) <= 160
+    assert kernel in report.log and not report.serialized and max(report.spill_bytes) <= 160
 
 
 @pytest.mark.slow

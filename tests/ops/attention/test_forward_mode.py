@@ -96,7 +96,7 @@ SMALL_TILES = {"tangent": {"block_q": 64, "block_k": 32}}
     ("name", "implementation"),
     [
         pytest.param(name, each, marks=[pytest.mark.slow] * (name not in quick))
-        for each, quick in {None: ("causal", "sinks"), "ampere": (), "hopper": ("sinks",)}.items()
+        for each, quick in {None: ("causal", "sinks"), "ampere": ("sinks",), "hopper": ("sinks",)}.items()
         for name in OPTIONS
         if (name, each) != ("float32", "hopper")
     ],

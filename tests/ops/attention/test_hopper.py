@@ -144,9 +144,10 @@ def test_every_head_dim_up_to_256_has_a_config(tokens, dim, value_dim, bias, rep
     assert [choice.kernel.implementation for choice in found] == ["hopper", "hopper"]
 
 
+@pytest.mark.parametrize("bias_dtype", [pytest.param("float32", marks=pytest.mark.slow), "float64"])
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_the_kernels_lower_in_x64_mode(reproducible):
-    arrays = LENGTHS | {"mask": ((2, 1, 300, 300), "bool"), "bias": ((1, 8, 1, 300), "float64")}
+def test_the_kernels_lower_in_x64_mode(reproducible, bias_dtype):
+    arrays = LENGTHS | {"mask": ((2, 1, 300, 300), "bool"), "bias": ((1, 8, 1, 300), bias_dtype)}
     step = training_step(300, dim=64, arrays=arrays, is_causal=True, reproducible=reproducible)
     with jax.enable_x64():
         assert offline.lower_for(*step).as_text().count("mosaic_gpu_v2") == 2 + reproducible
