@@ -240,7 +240,7 @@ def write_atomically(path: Path, text: str) -> None:
     path = Path(os.path.realpath(path))
     temporary = path.with_name(_temporary_name(path.name, f"{os.getpid()}.{threading.get_ident()}"))
     try:
-        with naming(path):
+        with errors_with_path(path):
             with temporary.open("w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
@@ -254,7 +254,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def errors_with_path(path: str | os.PathLike[str]) -> Iterator[None]:
     """Adds the path to an `OSError`, which lacks it after a failed write, as on a full disk."""
     try:
         yield
@@ -263,6 +263,7 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 at = functools.cache(Store)
+"""`at(folder)` gives the process's one `Store` for that folder."""
 
 
 def user() -> Store:

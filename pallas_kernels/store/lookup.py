@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -16,7 +16,11 @@ from pallas_kernels.store import folders, hosts
 from pallas_kernels.store.mode import Mode, ModeName
 from pallas_kernels.store.results import JAX_RELEASE, Choice, Plain, Result, describe
 
+type Reach = Literal["exact", "bucket", "nearby"]
+"""Which shapes' results count: only the problem's, also the user's own in its bucket, or any nearby one."""
+
 NEARBY_FACTOR = 2
+"""Token counts within this factor of each other are nearby."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,16 +130,12 @@ def exact_result(request: TuningRequest, own: Sequence[Result]) -> Result | None
     return next((match.result for match in matches if _apply(request, match)), None)
 
 
-def stored(request: TuningRequest, own: Sequence[Result], *, reach: str = "nearby") -> Tuned | None:
-    """Looks in the user's `own` results, then in the shipped tables, then at nearby shapes in both.
-
-    `reach` is how far a result's shape may be from the problem's: "exact", "nearby", or for the user's own
-    results in the same "bucket".
-    """
+def stored(request: TuningRequest, own: Sequence[Result], *, reach: Reach = "nearby") -> Tuned | None:
+    """Looks in the user's `own` results, then in the shipped tables, then at nearby shapes in both."""
     return next(filter(None, (_apply(request, match) for match in _matches(request, own, reach))), None)
 
 
-def _matches(request: TuningRequest, own: Sequence[Result], reach: str) -> Iterator[_Match]:
+def _matches(request: TuningRequest, own: Sequence[Result], reach: Reach) -> Iterator[_Match]:
     own, shipped = _relevant(request, own), _relevant(request, folders.shipped())
     if not own and not shipped:
         return
@@ -151,14 +151,15 @@ def _matches(request: TuningRequest, own: Sequence[Result], reach: str) -> Itera
         yield from _neighbours(request.problem, known, reach)
 
 
-def _neighbours(problem: Problem, known: Sequence[_Match], reach: str) -> Iterator[_Match]:
+def _neighbours(problem: Problem, known: Sequence[_Match], reach: Reach) -> Iterator[_Match]:
     """Those in the problem's bucket first, then the user's current ones, and then the nearest."""
     signature, bucket, found = problem.signature(), problem.bucketed().signature(), []
     for match in known:
         if factors := _factors(signature, match.result.signature, problem.token_counts):
             in_bucket = match.result.bucket == bucket
             is_near = in_bucket or max(factors) <= NEARBY_FACTOR
-            if is_near if reach == "nearby" else in_bucket and match.is_own:
+            is_in_reach = is_near if reach == "nearby" else in_bucket and match.is_own
+            if is_in_reach:
                 is_current = match.is_own and match.result.jax == JAX_RELEASE
                 found.append(((not in_bucket, not is_current, math.prod(factors)), match))
     for _, match in sorted(found, key=operator.itemgetter(0)):

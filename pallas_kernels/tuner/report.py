@@ -16,7 +16,7 @@ import rich.text
 
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.dispatch import registry
-from pallas_kernels.store.folders import naming
+from pallas_kernels.store.folders import errors_with_path
 from pallas_kernels.store.results import brief
 from pallas_kernels.tuner.outcome import Outcome, Trial, cells, three_digits
 
@@ -112,7 +112,7 @@ class TuningReport:
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained page: heat maps, a roofline, and why each candidate lost."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with naming(path):
+        with errors_with_path(path):
             Path(path).write_text(_page(self.outcomes, self.summary), encoding="utf-8")
 
 

@@ -126,7 +126,7 @@ class Search:
         return first, steps(self._compile, late)
 
     def race(self) -> Outcome:
-        if self._untried & self._quick:  # Stored, it would keep the untried ones from ever being timed.
+        if self._untried & self._quick:  # Storing this would keep the untried ones from being timed.
             return Outcome.of(self.request, status="skipped")
         if late := [index for index in self._subset if self._needs_turn(self.candidates[index])]:
             with self._link.shared_turn():

@@ -147,10 +147,10 @@ def _threads(workers: int) -> int:
 
 
 def _may_lack_memory(finished: Finished[Job]) -> bool:
-    """Whether other workers may have held the memory that the job needed. Libraries do not say so."""
+    """Whether the job may have failed because other workers held the device's memory."""
     trials = finished.value.trials if finished.value else ()
     if any(trial.is_library and trial.verdict.startswith("did not compile") for trial in trials):
-        return True  # XLA autotunes on the device while it compiles.
+        return True  # XLA autotunes on the device while it compiles, and its error may not name memory.
     return any(
         re.search("RESOURCE_EXHAUSTED|OUT_OF_MEMORY|^failed to run", reason)
         for reason in [finished.failure or "", *(trial.verdict for trial in trials)]
@@ -159,7 +159,7 @@ def _may_lack_memory(finished: Finished[Job]) -> bool:
 
 
 def _usable_part(finished: Finished[Job], request: TuningRequest) -> Outcome | None:
-    """The outcome as a quick search, if it timed the default or is a grid shard, whose final will."""
+    """The outcome as a quick search, if it timed the default. In a grid shard, any timed trial will do."""
     trials, default = finished.value.trials if finished.value else (), request.kernels[0].name
     deciding = [trial for trial in trials if trial.kernel == default and trial.is_default] or trials
     if any(trial.microseconds for trial in deciding):

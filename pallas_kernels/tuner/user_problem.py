@@ -28,9 +28,6 @@ class UserKnobs(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(sorted(self.items())))
 
-    def __missing__(self, name: str) -> None:
-        return None
-
     @classmethod
     def of(cls, config: Any) -> Self:
         if dataclasses.is_dataclass(config):
@@ -59,7 +56,9 @@ class UserFunction:
         sample: Callable[..., Sequence[Any]] | None,
     ) -> None:
         names = dict.fromkeys(name for knobs in configs for name in knobs)
-        self.configs = {UserKnobs({name: knobs[name] for name in names}): x for knobs, x in configs.items()}
+        self.configs = {
+            UserKnobs({name: knobs.get(name) for name in names}): x for knobs, x in configs.items()
+        }
         self._function, self.reference, self.sample = function, reference, sample
         self.name, self.fingerprint = _identify(function, list(self.configs))
         self.defaults: dict[Any, tuple[UserKnobs, Any]] = {}

@@ -65,6 +65,7 @@ class _PipeLink(Link):
 
 
 def first_line(error: BaseException) -> str:
+    """The error's type and the start of its message, joined into one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 

@@ -20,7 +20,7 @@ MODEL_SETTINGS = ("dtype", "forms", "page_sizes", *USAGE_DEFAULTS)
 
 
 @contextlib.contextmanager
-def _blaming(place: object) -> Iterator[None]:
+def _error_prefix(place: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -34,7 +34,7 @@ def _config_path(path: Path) -> Path:
 def read_model(path: Path) -> Model:
     """From a `config.json`, the folder that holds one, or a workload file with a model."""
     path = _config_path(path)
-    with _blaming(path):
+    with _error_prefix(path):
         document = _read_workload(path)
         if "model" not in document:
             raise ValueError('it lists calls, but has no "model".')
@@ -46,7 +46,7 @@ def read_model(path: Path) -> Model:
 def read_tokens(path: Path) -> int:
     """The most tokens that a step of the file's model has, in prefill or else in decoding."""
     path = _config_path(path)
-    with _blaming(path):
+    with _error_prefix(path):
         usage = USAGE_DEFAULTS | {name: x for name, x in _read_workload(path).items() if x is not None}
         for name in ("tokens", "decode"):
             if most := max(reading.sizes(usage[name], name, least=0), default=0):
@@ -78,7 +78,7 @@ def _read_workload(path: Path) -> Mapping[str, Any]:
 def _model(entry: Any, path: Path) -> Model:
     if isinstance(entry, str):
         other = _config_path(path.parent / os.path.expanduser(entry))
-        with _blaming(other):
+        with _error_prefix(other):
             return _from_config(reading.read_object(other), other)
     if not isinstance(entry, dict):
         raise ValueError(f'"model" must be a config or the path of one, got {entry!r:.40}.')
@@ -98,7 +98,7 @@ def _from_config(config: Mapping[str, Any], path: Path) -> Model:
 def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Workload]:
     """The calls of a workload file or a `config.json`. `overrides` replace the file's settings."""
     path = _config_path(path)
-    with _blaming(path):
+    with _error_prefix(path):
         document = _read_workload(path)
         settings = {name: value for name, value in {**document, **overrides}.items() if value is not None}
         calls = _model_calls(_model(settings["model"], path), settings) if "model" in settings else []
@@ -107,7 +107,7 @@ def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Workload]:
         if not isinstance(entries := settings.get("calls", []), list):
             raise ValueError(f'"calls" must be a list, got {entries!r:.40}.')
         for number, entry in enumerate(entries, start=1):
-            with _blaming(f"call {number}"):
+            with _error_prefix(f"call {number}"):
                 calls.append(reading.call_from_entry(entry))
         if not calls:
             raise ValueError("it holds no calls.")

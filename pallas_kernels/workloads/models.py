@@ -47,7 +47,7 @@ class Linear:
     experts_per_token: int = 1
     transposed: bool = False
     in_source: bool = False
-    """It multiplies the tokens of `Model.source`."""
+    """It is applied to the encoder's or the image tower's tokens, whose length is `Model.source`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,8 +70,9 @@ class Heads:
     latent: tuple[int, int] | None = None
     """The columns of a latent cache, and those of them that are values."""
     cross: bool = False
-    """Its keys are those of `Model.source`."""
+    """Cross-attention: its keys are the encoder's tokens."""
     in_source: bool = False
+    """It is a layer of the encoder or the image tower."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

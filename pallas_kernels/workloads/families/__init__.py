@@ -106,7 +106,7 @@ def _language_part(given: Mapping[str, Any], family: str) -> dict[str, Any]:
         raise UnknownModelError(
             f"its text_config's model_type {name!r:.60} is not one of those that are read."
         )
-    inner = _config(part, str(_model_type(part))).admitting(tie_word_embeddings=False)
+    inner = _config(part, str(_model_type(part))).with_defaults(tie_word_embeddings=False)
     # The outer config says whether the logits use the embedding, but some classes ask the inner one.
     asked = [outer, inner] if family in ("llava", "llava_onevision", "qwen2_vl", "qwen2_5_vl") else [outer]
     tied = any(c.flag("tie_word_embeddings") for c in ([inner] if family == "llama4" else asked))

@@ -15,18 +15,19 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def linear(c: Config, name: str, n: int, k: int, *keys: str, **options: Any) -> Linear:
+    """`keys` are the settings that decide its shape, which `preflight` names in its findings."""
     if not 0 < min(n, k) <= max(n, k) <= reading.MOST_SIZE:
         raise ValueError(f"its {name} weight would have the shape [{k}, {n}].")
     return Linear(name, n, k, tuple(dict.fromkeys(map(c.name, keys))), **options)
 
 
-def expand(c: Config, name: str, n: int, *keys: str, **options: Any) -> Linear:
-    """From the model's width."""
+def in_proj(c: Config, name: str, n: int, *keys: str, **options: Any) -> Linear:
+    """A projection from `hidden_size` to `n`."""
     return linear(c, name, n, c.size(_WIDTH), _WIDTH, *keys, **options)
 
 
-def contract(c: Config, name: str, k: int, *keys: str, **options: Any) -> Linear:
-    """Back to the model's width, at the end of a block."""
+def out_proj(c: Config, name: str, k: int, *keys: str, **options: Any) -> Linear:
+    """A projection from `k` back to `hidden_size`, at the end of a block."""
     return linear(c, name, c.size(_WIDTH), k, _WIDTH, *keys, **{"residual": True} | options)
 
 
@@ -43,12 +44,22 @@ def attention(
     joined = None if options.get("cross") else queries + kv_heads * (dim + value_dim)
     of_keys = {"bias": qkv_bias, "in_source": options.get("cross", False)}
     return [
-        expand(c, "query", queries, _HEADS, bias=qkv_bias, joined=joined),
-        expand(c, "key", kv_heads * dim, kv_key, **of_keys),
-        expand(c, "value", kv_heads * value_dim, kv_key, **of_keys),
+        in_proj(c, "query", queries, _HEADS, bias=qkv_bias, joined=joined),
+        in_proj(c, "key", kv_heads * dim, kv_key, **of_keys),
+        in_proj(c, "value", kv_heads * value_dim, kv_key, **of_keys),
         Heads(heads=heads, kv_heads=kv_heads, dim=dim, value_dim=value_dim, **options),
-        contract(c, "attention output", heads * value_dim, _HEADS, bias=out_bias),
+        out_proj(c, "attention output", heads * value_dim, _HEADS, bias=out_bias),
     ]
+
+
+def sliding_window(c: Config) -> int | None:
+    is_switched_on = c.get("use_sliding_window") is None or c.flag("use_sliding_window")
+    return c.optional("sliding_window") if is_switched_on else None
+
+
+def soft_cap(c: Config) -> float | None:
+    cap = c.get("attn_logit_softcapping")
+    return reading.positive(cap, "attn_logit_softcapping") if cap else None
 
 
 def latent_attention(c: Config, **options: Any) -> Iterator[Part]:
@@ -57,17 +68,17 @@ def latent_attention(c: Config, **options: Any) -> Iterator[Part]:
     own, rotary = c.size("qk_nope_head_dim", least=0), c.size("qk_rope_head_dim", least=0)
     value_dim = c.size("v_head_dim")
     yield from latent_query(c, heads * (own + rotary))
-    yield expand(c, "key and value down", rank + rotary, "kv_lora_rank", bias=bias)
+    yield in_proj(c, "key and value down", rank + rotary, "kv_lora_rank", bias=bias)
     yield linear(c, "key and value up", heads * (own + value_dim), rank, "kv_lora_rank", _HEADS)
     latent = rank + rotary, rank
     yield Heads(heads=heads, kv_heads=heads, dim=own + rotary, value_dim=value_dim, latent=latent, **options)
-    yield contract(c, "attention output", heads * value_dim, _HEADS, bias=bias)
+    yield out_proj(c, "attention output", heads * value_dim, _HEADS, bias=bias)
 
 
 def latent_query(c: Config, width: int) -> list[Linear]:
     if not (rank := c.optional("q_lora_rank")):
-        return [expand(c, "query", width, _HEADS)]
-    down = expand(c, "query down", rank, "q_lora_rank", bias=c.flag("attention_bias"))
+        return [in_proj(c, "query", width, _HEADS)]
+    down = in_proj(c, "query down", rank, "q_lora_rank", bias=c.flag("attention_bias"))
     return [down, linear(c, "query up", width, rank, "q_lora_rank", _HEADS)]
 
 
@@ -84,8 +95,8 @@ def mlp(
     key = key or c.name(*_MLP)
     hidden = times * (4 * c.size(_WIDTH) if c.get(key) is None else c.size(key))
     return [
-        expand(c, f"{name} up", hidden, key, activation=c.activation(), gated=gated, bias=bias),
-        contract(c, f"{name} down", hidden, key, bias=bias),
+        in_proj(c, f"{name} up", hidden, key, activation=c.activation(), gated=gated, bias=bias),
+        out_proj(c, f"{name} down", hidden, key, bias=bias),
     ]
 
 
@@ -104,7 +115,7 @@ def experts(
     key = c.name("moe_intermediate_size", *_MLP)
     width, hidden, routed = c.size(width_key), c.size(key), {"experts": count, "experts_per_token": per_token}
     return [
-        expand(c, "router", count, c.name(*_EXPERTS), bias=bias),
+        in_proj(c, "router", count, c.name(*_EXPERTS), bias=bias),
         linear(
             c,
             "experts up",
@@ -126,7 +137,10 @@ def in_source(parts: Iterable[Part]) -> Iterator[Part]:
 
 
 def logits(c: Config, *, bias: bool = False, width_key: str = _WIDTH) -> Linear:
-    options = {"bias": bias, "transposed": c.admitting(tie_word_embeddings=False).flag("tie_word_embeddings")}
+    options = {
+        "bias": bias,
+        "transposed": c.with_defaults(tie_word_embeddings=False).flag("tie_word_embeddings"),
+    }
     return linear(c, "logits", c.size("vocab_size"), c.size(width_key), width_key, "vocab_size", **options)
 
 
@@ -140,6 +154,6 @@ def language_model(c: Config, parts: Iterable[Part]) -> Model:
 
 
 def has_logits(c: Config) -> bool:
-    """Of an encoder. One that makes embeddings or classifies reads its vocabulary only by lookups."""
+    """Whether an encoder has a language-model head. One that embeds or classifies has none."""
     heads = ("MaskedLM", "CausalLM", "PreTraining", "LMHead", "CTC")
     return not c.given.get("architectures") or c.is_built_as(*heads)

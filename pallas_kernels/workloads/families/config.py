@@ -32,7 +32,7 @@ class Config:
         self.given, self._defaults, self._synonyms = given, defaults, synonyms or {}
 
     def with_settings(self, **settings: Any) -> "Config":
-        """For what a family fixes or derives."""
+        """A copy with these values, for settings that a family fixes or derives."""
         return Config({**self.given, **settings}, {**self._defaults, **settings}, self._without(settings))
 
     def renaming(self, **keys: str) -> "Config":
@@ -44,8 +44,8 @@ class Config:
     def _without(self, keys: Collection[str]) -> dict[str, str]:
         return {a: b for a, b in self._synonyms.items() if a not in keys and b not in keys}
 
-    def admitting(self, **defaults: Any) -> "Config":
-        """For settings that the model reads, though its class does not list them."""
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """A copy that also reads these settings, which the model uses though its class lacks them."""
         return Config(self.given, {**defaults, **self._defaults}, self._synonyms)
 
     def section(self, key: str, **defaults: Any) -> "Config":

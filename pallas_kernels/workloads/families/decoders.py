@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pallas_kernels.ops.experts.workload import CLAMPED
-from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.families import blocks
 from pallas_kernels.workloads.families.config import Config
 from pallas_kernels.workloads.models import Linear, Model, Part
@@ -34,45 +33,47 @@ class Decoder:
 
     def __call__(self, c: Config) -> Model:
         c = c.with_settings(mlp_bias=_flag(c, self.mlp_bias))
-        layers = enumerate(self.reaches(c))
-        model = blocks.language_model(c, (x for layer, reach in layers for x in self.layer(c, layer, reach)))
+        layers = enumerate(self.masks(c))
+        model = blocks.language_model(c, (x for layer, mask in layers for x in self.layer(c, layer, mask)))
         logits = model.vocabulary and blocks.logits(c, bias=_flag(c, self.logits_bias))
         return dataclasses.replace(model, vocabulary=logits)
 
-    def layer(self, c: Config, layer: int, reach: dict[str, Any]) -> list[Part]:
-        return [*self.attention(c, **reach), *self.feed_forward(c, layer)]
+    def layer(self, c: Config, layer: int, mask: dict[str, Any]) -> list[Part]:
+        return [*self.attention(c, **mask), *self.feed_forward(c, layer)]
 
     def attention(self, c: Config, **options: Any) -> Iterable[Part]:
         if c.get("kv_lora_rank") is not None:
             return blocks.latent_attention(c, **options)
-        if cap := c.get("attn_logit_softcapping"):
-            options["soft_cap"] = reading.positive(cap, "attn_logit_softcapping")
+        options["soft_cap"] = blocks.soft_cap(c)
         biases = {"qkv_bias": _flag(c, self.qkv_bias), "out_bias": _flag(c, self.out_bias)}
         return blocks.attention(c, **biases, **{"sinks": self.sinks, "alibi": c.flag("alibi")} | options)
 
-    def reaches(self, c: Config) -> list[dict[str, Any]]:
+    def masks(self, c: Config) -> list[dict[str, Any]]:
         """What each layer's queries see, as options of `Heads`."""
-        is_switched_on = c.get("use_sliding_window") is None or c.flag("use_sliding_window")
-        window = c.optional("sliding_window") if is_switched_on else None
+        window = blocks.sliding_window(c)
         usual = [SLIDING if window and self.slides(c, layer) else FULL for layer in c.layers()]
-        causal = c.admitting(is_causal=True).flag("is_causal")
+        causal = c.with_defaults(is_causal=True).flag("is_causal")
         limit = {"window" if causal else "radius": window}
         kinds = c.layer_types(usual, (FULL, SLIDING))
         return [{"causal": causal, **(limit if kind == SLIDING else {})} for kind in kinds]
+
+
+def is_sliding(mask: dict[str, Any]) -> bool:
+    return "window" in mask or "radius" in mask
 
 
 def _flag(c: Config, setting: bool | str) -> bool:
     return c.flag(setting) if isinstance(setting, str) else setting
 
 
-def but_every(period: int, key: str | None = None) -> PerLayer[bool]:
-    """The last layer of each period sees everything. The setting `key` may give another period."""
-    return lambda c, layer: (layer + 1) % (c.admitting(**{key: period}).size(key) if key else period) != 0
+def global_every(period: int, key: str | None = None) -> PerLayer[bool]:
+    """Every `period`-th layer has global attention, and the rest slide. The setting `key` overrides it."""
+    return lambda c, layer: (layer + 1) % (c.with_defaults(**{key: period}).size(key) if key else period) != 0
 
 
 def any_head_dim(family: Family) -> Family:
     """Most models take a `head_dim` even if their class does not list it."""
-    return lambda c: family(c.admitting(head_dim=None))
+    return lambda c: family(c.with_defaults(head_dim=None))
 
 
 def _sparse(c: Config, layer: int) -> list[Linear]:
@@ -80,7 +81,7 @@ def _sparse(c: Config, layer: int) -> list[Linear]:
 
 
 def qwen_experts(c: Config, layer: int) -> list[Linear]:
-    period = c.admitting(decoder_sparse_step=1).size("decoder_sparse_step")
+    period = c.with_defaults(decoder_sparse_step=1).size("decoder_sparse_step")
     if layer in c.listed("mlp_only_layers") or not c.optional("num_experts") or (layer + 1) % period:
         return blocks.mlp(c)
     if not c.optional(key := "shared_expert_intermediate_size"):
@@ -88,7 +89,7 @@ def qwen_experts(c: Config, layer: int) -> list[Linear]:
     return [
         *blocks.experts(c),
         *blocks.mlp(c, key, name="shared experts"),
-        blocks.expand(c, "shared gate", 1),
+        blocks.in_proj(c, "shared gate", 1),
     ]
 
 
@@ -118,7 +119,7 @@ def _has_rope(c: Config, layer: int) -> bool:
 
 def _mistral(c: Config) -> Model:
     """With `layer_types`, `transformers` loads it as a Ministral."""
-    return LLAMA(c.admitting(layer_types=None))
+    return LLAMA(c.with_defaults(layer_types=None))
 
 
 def _llama4(c: Config) -> Model:
@@ -137,14 +138,14 @@ def _llama4(c: Config) -> Model:
 
 def _mimo_v2_flash(c: Config) -> Model:
     """Its windowed layers have sinks, and twice the key heads."""
-    if (before := c.admitting(sliding_window_size=None).optional("sliding_window_size")) is not None:
+    if (before := c.with_defaults(sliding_window_size=None).optional("sliding_window_size")) is not None:
         c = c.with_settings(sliding_window=before + 1)
     family = Decoder(slides=lambda c, layer: layer > 0 and (layer + 1) % 6 != 0, out_bias=False)
-    reaches, kv_heads = family.reaches(c), c.size("num_key_value_heads")
+    masks, kv_heads = family.masks(c), c.size("num_key_value_heads")
     usual = ["sparse" if layer else "dense" for layer in c.layers()]
     feed_forwards = c.layer_types(usual, ("dense", "sparse"), "mlp_layer_types")
     c.require(
-        hybrid_layer_pattern=[int(len(reach) > 1) for reach in reaches],
+        hybrid_layer_pattern=[int(is_sliding(mask)) for mask in masks],
         moe_layer_freq=[int(kind == "sparse") for kind in feed_forwards],
         swa_num_attention_heads=c.get("num_attention_heads"),
         swa_num_key_value_heads=2 * kv_heads,
@@ -155,10 +156,10 @@ def _mimo_v2_flash(c: Config) -> Model:
         n_shared_experts=0,
     )
     parts: list[Part] = []
-    for reach, kind in zip(reaches, feed_forwards, strict=True):
-        slides = len(reach) > 1
+    for mask, kind in zip(masks, feed_forwards, strict=True):
+        slides = is_sliding(mask)
         own = c.with_settings(num_key_value_heads=2 * kv_heads) if slides else c
-        parts += family.attention(own, sinks=slides, **reach)
+        parts += family.attention(own, sinks=slides, **mask)
         parts += blocks.experts(c) if kind == "sparse" else blocks.mlp(c)
     return blocks.language_model(c, parts)
 
@@ -201,12 +202,12 @@ _WITH_ANY_HEAD_DIM: dict[str, Family] = {
     "llama4_text": _llama4,
     "gpt_oss": Decoder(
         feed_forward=lambda c, layer: blocks.experts(c, bias=True, activation=CLAMPED),
-        slides=but_every(2),
+        slides=global_every(2),
         sinks=True,
     ),
     "mimo_v2_flash": _mimo_v2_flash,
-    "olmo3": Decoder(slides=but_every(4)),
-    "cohere2": Decoder(slides=but_every(4, "sliding_window_pattern")),
+    "olmo3": Decoder(slides=global_every(4)),
+    "cohere2": Decoder(slides=global_every(4, "sliding_window_pattern")),
     "smollm3": Decoder(slides=lambda c, layer: not _has_rope(c, layer)),
     "glm4": Decoder(out_bias=False),
     "glm4_moe": Decoder(feed_forward=deepseek_experts, out_bias=False),

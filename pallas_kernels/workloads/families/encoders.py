@@ -35,11 +35,11 @@ def _masked_model(
     width_key: str = "hidden_size",
     biases: tuple[bool, bool] = (True, True),
 ) -> Model:
-    """One more product comes before its logits. No token has the first `reserved` positions."""
+    """With a masked-LM head: a dense layer, then the logits. The first `reserved` positions are unused."""
     length = Length(c.size("max_position_embeddings", least=reserved + 1) - reserved)
     if not blocks.has_logits(c):
         return Model(parts=collections.Counter(parts), length=length, decodes=False)
-    head = blocks.expand(c, "head", c.size(width_key), width_key, bias=biases[0])
+    head = blocks.in_proj(c, "head", c.size(width_key), width_key, bias=biases[0])
     logits = blocks.logits(c, bias=biases[1], width_key=width_key)
     return dataclasses.replace(blocks.language_model(c, [*parts, head]), vocabulary=logits, length=length)
 
@@ -61,20 +61,20 @@ def _mpnet(c: Config) -> Model:
 def _electra(c: Config) -> Model:
     parts, key = _layers(c, causal=c.flag("is_decoder")), "embedding_size"
     if c.size(key) != c.size("hidden_size"):
-        parts.append(blocks.contract(c, "input", c.size(key), key, bias=True, residual=False))
+        parts.append(blocks.out_proj(c, "input", c.size(key), key, bias=True, residual=False))
     if c.is_built_as("PreTraining"):  # The discriminator, which has no logits.
         c = c.with_settings(architectures=["ElectraModel"])
     return _masked_model(c, parts, width_key=key)
 
 
 def _modernbert(c: Config) -> Model:
-    period = c.admitting(global_attn_every_n_layers=3).size("global_attn_every_n_layers")
-    radius = c.admitting(sliding_window=None).optional("sliding_window") or c.size("local_attention") // 2
+    period = c.with_defaults(global_attn_every_n_layers=3).size("global_attn_every_n_layers")
+    radius = c.with_defaults(sliding_window=None).optional("sliding_window") or c.size("local_attention") // 2
     bias = c.flag("attention_bias")
     parts: list[Part] = []
     for kind in c.layer_types([SLIDING if layer % period else FULL for layer in c.layers()], (FULL, SLIDING)):
-        reach = radius if kind == SLIDING else None
-        parts += blocks.attention(c, qkv_bias=bias, out_bias=bias, causal=False, radius=reach)
+        own_radius = radius if kind == SLIDING else None
+        parts += blocks.attention(c, qkv_bias=bias, out_bias=bias, causal=False, radius=own_radius)
         parts += blocks.mlp(c, bias=c.flag("mlp_bias"))
     return _masked_model(c, parts, biases=(c.flag("classifier_bias"), c.flag("decoder_bias")))
 
@@ -120,7 +120,7 @@ def _wav2vec2(c: Config) -> Model:
     c.require(add_adapter=False, adapter_attn_dim=None)
     if not (channels := c.listed("conv_dim")):
         raise ValueError("conv_dim must list the widths of its convolutions.")
-    parts = [blocks.contract(c, "input", channels[-1], "conv_dim", bias=True, residual=False), *_layers(c)]
+    parts = [blocks.out_proj(c, "input", channels[-1], "conv_dim", bias=True, residual=False), *_layers(c)]
     has_logits = blocks.has_logits(c) and not c.is_built_as("PreTraining")
     logits = blocks.logits(c, bias=True) if has_logits else None
     return Model(parts=collections.Counter(parts), vocabulary=logits, decodes=False)
@@ -157,11 +157,11 @@ def _encoder_decoder(
 def _t5(c: Config) -> Model:
     """It has no longest sequence, but its first configs give the length that it was trained at."""
     *gate, activation = str(c.get("feed_forward_proj")).split("-")
-    gated, length = gate == ["gated"], Length(c.admitting(n_positions=None).optional("n_positions"))
+    gated, length = gate == ["gated"], Length(c.with_defaults(n_positions=None).optional("n_positions"))
     c = c.with_settings(hidden_act="gelu_new" if gated and activation == "gelu" else activation)
     decoder = c.with_settings(num_hidden_layers=c.optional("num_decoder_layers") or len(c.layers()))
     stacks = _stacks(c, decoder, gated=gated, biases=False, position_bias=True)
-    return _encoder_decoder(c.admitting(tie_word_embeddings=True), *stacks, length, length)
+    return _encoder_decoder(c.with_defaults(tie_word_embeddings=True), *stacks, length, length)
 
 
 def _bart_stacks(c: Config) -> tuple[list[Part], list[Part]]:

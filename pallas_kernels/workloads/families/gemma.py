@@ -7,7 +7,7 @@ from typing import Any
 from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.families import blocks
 from pallas_kernels.workloads.families.config import Config, UnknownModelError
-from pallas_kernels.workloads.families.decoders import LLAMA, Decoder, Family, but_every
+from pallas_kernels.workloads.families.decoders import LLAMA, Decoder, Family, global_every, is_sliding
 from pallas_kernels.workloads.models import Linear, Model, Part
 
 
@@ -19,22 +19,22 @@ def _gemma(c: Config, family: Decoder) -> Model:
 def _gemma3(c: Config) -> Model:
     if c.flag("use_bidirectional_attention"):
         c = c.with_settings(is_causal=False, sliding_window=c.size("sliding_window") // 2)
-    family = Decoder(slides=but_every(6, "sliding_window_pattern"))
+    family = Decoder(slides=global_every(6, "sliding_window_pattern"))
     return family(c.with_settings(attn_logit_softcapping=None))  # Its attention never applies one.
 
 
 def _gemma4(c: Config) -> Model:
     if c.get("use_bidirectional_attention") == "all":
         c = c.with_settings(is_causal=False, sliding_window=c.size("sliding_window") // 2 + 1)
-    family, layers = Decoder(slides=but_every(6)), c.layers()
-    *reaches, last = family.reaches(c)
+    family, layers = Decoder(slides=global_every(6)), c.layers()
+    *masks, last = family.masks(c)
     parts: list[Part] = []
     if extra := c.optional(extra_key := "hidden_size_per_layer_input"):
-        parts.append(blocks.expand(c, "layer inputs", len(layers) * extra, extra_key))
-    for layer, reach in enumerate([*reaches, {"causal": last["causal"]}]):  # The last one is always global.
-        is_global = reach.keys() == {"causal"}
+        parts.append(blocks.in_proj(c, "layer inputs", len(layers) * extra, extra_key))
+    for layer, mask in enumerate([*masks, {"causal": last["causal"]}]):  # The last one is always global.
+        is_global = not is_sliding(mask)
         own = c.with_settings(**_gemma4_heads(c, layer, is_global))
-        query, key, value, *rest = family.attention(own, **reach)
+        query, key, value, *rest = family.attention(own, **mask)
         assert isinstance(query, Linear) and isinstance(key, Linear)
         reuses_keys = layer >= len(layers) - c.size("num_kv_shared_layers", least=0)
         if reuses_keys:
@@ -47,8 +47,8 @@ def _gemma4(c: Config) -> Model:
         if c.flag("enable_moe_block"):
             parts += blocks.experts(c)
         if extra:
-            parts.append(blocks.expand(c, "layer input gate", extra, extra_key))
-            parts.append(blocks.contract(c, "layer input", extra, extra_key, residual=False))
+            parts.append(blocks.in_proj(c, "layer input gate", extra, extra_key))
+            parts.append(blocks.out_proj(c, "layer input", extra, extra_key, residual=False))
     return blocks.language_model(c, parts)
 
 
@@ -63,14 +63,14 @@ def _gemma4_heads(c: Config, layer: int, is_global: bool) -> dict[str, Any]:
         return settings
     if not is_global:
         return {}
-    c = c.admitting(global_head_dim=512, num_global_key_value_heads=None)
+    c = c.with_defaults(global_head_dim=512, num_global_key_value_heads=None)
     kv_heads = c.flag("attention_k_eq_v") and c.optional("num_global_key_value_heads")
     return {"head_dim": c.size("global_head_dim"), **({"num_key_value_heads": kv_heads} if kv_heads else {})}
 
 
 FAMILIES: dict[str, Family] = {
     "gemma": functools.partial(_gemma, family=LLAMA),
-    "gemma2": functools.partial(_gemma, family=Decoder(slides=but_every(2))),
+    "gemma2": functools.partial(_gemma, family=Decoder(slides=global_every(2))),
     "gemma3_text": _gemma3,
     "gemma4_text": _gemma4,
 }

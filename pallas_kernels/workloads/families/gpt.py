@@ -47,7 +47,7 @@ def _gpt_bigcode(c: Config) -> Model:
 
 
 def _with_older_width(c: Config) -> Config:
-    width = c.admitting(n_embed=None).optional("n_embed")
+    width = c.with_defaults(n_embed=None).optional("n_embed")
     return c.with_settings(hidden_size=width) if width else c
 
 
@@ -75,7 +75,7 @@ def _opt(c: Config) -> Model:
     if (width := c.optional(key)) in (None, c.size("hidden_size")):
         return model
     assert width
-    ends = blocks.contract(c, "input", width, key, residual=False), blocks.expand(c, "output", width, key)
+    ends = blocks.out_proj(c, "input", width, key, residual=False), blocks.in_proj(c, "output", width, key)
     parts: dict[Part, int] = {**model.parts, **dict.fromkeys(ends, 1)}
     return dataclasses.replace(model, parts=parts, vocabulary=blocks.logits(c, width_key=key))
 

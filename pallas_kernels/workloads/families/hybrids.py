@@ -17,15 +17,15 @@ LINEAR = "linear_attention"
 
 def _qwen3_next(c: Config, feed_forward: PerLayer[Iterable[Linear]], joins_inputs: bool) -> Model:
     """Gated DeltaNet, and attention whose query projection also gives a gate for its output."""
-    period = c.admitting(full_attention_interval=4).size("full_attention_interval")
+    period = c.with_defaults(full_attention_interval=4).size("full_attention_interval")
     usual = [LINEAR if (layer + 1) % period else FULL for layer in c.layers()]
     heads, keys = c.size("linear_num_value_heads"), ("linear_num_key_heads", "linear_num_value_heads")
     key_width = c.size("linear_num_key_heads") * c.size("linear_key_head_dim")
     value_width = heads * c.size("linear_value_head_dim")
     inputs, gates = (2 * key_width + value_width, value_width), (heads, heads)
     widths = (sum(inputs), sum(gates)) if joins_inputs else (*inputs, *gates)
-    delta_net = [blocks.expand(c, "linear attention input", width, *keys) for width in widths]
-    delta_net.append(blocks.contract(c, "linear attention output", value_width, keys[1]))
+    delta_net = [blocks.in_proj(c, "linear attention input", width, *keys) for width in widths]
+    delta_net.append(blocks.out_proj(c, "linear attention output", value_width, keys[1]))
     parts: list[Part] = []
     for layer, kind in enumerate(c.layer_types(usual, (FULL, LINEAR))):
         parts += LLAMA.attention(c, gates_output=True) if kind == FULL else delta_net
@@ -44,15 +44,15 @@ def _kimi_linear(c: Config) -> Model:
     listed = linear.get("full_attn_layers") is not None
     full = [number - 1 for number in linear.listed("full_attn_layers")] if listed else c.layers()[4::4]
     mixers = c.layer_types([FULL if layer in full else LINEAR for layer in c.layers()], (FULL, LINEAR))
-    first = c.admitting(first_k_dense_replace=1).size("first_k_dense_replace", least=0)
+    first = c.with_defaults(first_k_dense_replace=1).size("first_k_dense_replace", least=0)
     usual = ["dense" if layer < first else "sparse" for layer in c.layers()]
     c.require(moe_layer_freq=1)
     heads, dim, key = linear.size("num_heads"), linear.size("head_dim"), "linear_attn_config"
     delta_attention = [
-        *[blocks.expand(c, "linear attention input", width, key) for width in (*[heads * dim] * 3, heads)],
-        *[blocks.expand(c, "linear attention gate down", dim, key)] * 2,
+        *[blocks.in_proj(c, "linear attention input", width, key) for width in (*[heads * dim] * 3, heads)],
+        *[blocks.in_proj(c, "linear attention gate down", dim, key)] * 2,
         *[blocks.linear(c, "linear attention gate up", heads * dim, dim, key)] * 2,
-        blocks.contract(c, "linear attention output", heads * dim, key),
+        blocks.out_proj(c, "linear attention output", heads * dim, key),
     ]
     parts: list[Part] = []
     for mixer, kind in zip(mixers, c.layer_types(usual, ("dense", "sparse"), "mlp_layer_types"), strict=True):
@@ -62,7 +62,7 @@ def _kimi_linear(c: Config) -> Model:
 
 
 def _lfm2(c: Config) -> Model:
-    c = c.admitting(block_ff_dim=c.get("intermediate_size"))
+    c = c.with_defaults(block_ff_dim=c.get("intermediate_size"))
     key = "block_ff_dim" if "block_ff_dim" in c.given else "intermediate_size"
     hidden = c.size(key)
     if c.flag("block_auto_adjust_ff_dim"):
@@ -85,22 +85,22 @@ def _with_convolutions(c: Config, feed_forward: Callable[[int], list[Linear]]) -
     full = c.layers() if c.get("full_attn_idxs") is None else c.listed("full_attn_idxs")
     width, bias = c.size("hidden_size"), c.flag("conv_bias")
     convolution = [
-        blocks.expand(c, "convolution input", 3 * width, bias=bias),
-        blocks.contract(c, "convolution output", width, bias=bias),
+        blocks.in_proj(c, "convolution input", 3 * width, bias=bias),
+        blocks.out_proj(c, "convolution output", width, bias=bias),
     ]
     usual = [FULL if layer in full else LINEAR for layer in c.layers()]
     parts: list[Part] = []
     for layer, kind in enumerate(c.layer_types(usual, (FULL, LINEAR))):
         parts += [*(LLAMA.attention(c) if kind == FULL else convolution), *feed_forward(layer)]
-    tied = c.admitting(tie_embedding=c.get("tie_word_embeddings")).flag("tie_embedding")
+    tied = c.with_defaults(tie_embedding=c.get("tie_word_embeddings")).flag("tie_embedding")
     return blocks.language_model(c.with_settings(tie_word_embeddings=tied), parts)
 
 
 def _mamba2(c: Config, inner: int, state: int, heads_key: str, in_bias: bool, out_bias: bool) -> list[Linear]:
     """One product gives the gate, the input, B, C, and each head's step."""
     return [
-        blocks.expand(c, "Mamba input", 2 * inner + 2 * state + c.size(heads_key), heads_key, bias=in_bias),
-        blocks.contract(c, "Mamba output", inner, heads_key, bias=out_bias),
+        blocks.in_proj(c, "Mamba input", 2 * inner + 2 * state + c.size(heads_key), heads_key, bias=in_bias),
+        blocks.out_proj(c, "Mamba output", inner, heads_key, bias=out_bias),
     ]
 
 
@@ -115,7 +115,7 @@ def _nemotron_h(c: Config) -> Model:
     if not isinstance(listed, list) or not 0 < len(listed) <= MOST_LAYERS:
         raise ValueError(f"{c.name('layer_types')} must list 1 to {MOST_LAYERS} layers, got {listed!r:.60}.")
     kinds = c.layer_types(listed, tuple(letters.values()))
-    groups = c.admitting(mamba_n_groups=c.get("n_groups")).size("mamba_n_groups")
+    groups = c.with_defaults(mamba_n_groups=c.get("n_groups")).size("mamba_n_groups")
     inner, state = c.size("mamba_num_heads") * c.size("mamba_head_dim"), groups * c.size("ssm_state_size")
     bias = c.flag("mlp_bias")
 
@@ -128,8 +128,8 @@ def _nemotron_h(c: Config) -> Model:
             yield from blocks.mlp(c, gated=False, bias=bias)
         else:
             if latent := c.optional(key := "moe_latent_size"):
-                yield blocks.expand(c, "experts' input", latent, key, bias=bias)
-                yield blocks.contract(c, "experts' output", latent, key, bias=bias)
+                yield blocks.in_proj(c, "experts' input", latent, key, bias=bias)
+                yield blocks.out_proj(c, "experts' output", latent, key, bias=bias)
             yield from blocks.experts(c, gated=False, width_key=key if latent else "hidden_size")
             key = "moe_shared_expert_intermediate_size"
             yield from blocks.mlp(c, key, gated=False, bias=bias, name="shared experts")
@@ -153,12 +153,12 @@ def _jamba(c: Config) -> Model:
     inner = c.size("mamba_expand") * width
     rank = -(-width // 16) if c.get("mamba_dt_rank") == "auto" else c.size("mamba_dt_rank")
     mamba = [
-        blocks.expand(c, "Mamba input", 2 * inner, "mamba_expand", bias=bias),
+        blocks.in_proj(c, "Mamba input", 2 * inner, "mamba_expand", bias=bias),
         blocks.linear(
             c, "Mamba state", rank + 2 * c.size("mamba_d_state"), inner, "mamba_dt_rank", "mamba_d_state"
         ),
         blocks.linear(c, "Mamba step", inner, rank, "mamba_dt_rank", bias=True),
-        blocks.contract(c, "Mamba output", inner, "mamba_expand", bias=bias),
+        blocks.out_proj(c, "Mamba output", inner, "mamba_expand", bias=bias),
     ]
     parts: list[Part] = []
     for layer in c.layers():

@@ -95,7 +95,7 @@ def read(outer: Mapping[str, Any]) -> Model:
     expert_layers = _count_expert_layers(given, sizes)
     shared = blocks.mlp(c, "shared_mlp", name="shared experts") if c.optional("shared_mlp") else []
     parts = [
-        *_attention(c, causal, sizes.get("window") if causal else None, layers),
+        *_attention(c, causal, layers),
         *blocks.mlp(c, "mlp") * (layers - expert_layers),
         *([*blocks.experts(c), *shared] * expert_layers if expert_layers else []),
     ]
@@ -145,13 +145,9 @@ def _as_llama(given: Mapping[str, Any], keys: Mapping[str, str], sizes: Mapping[
     return Config(settings, settings)
 
 
-def _attention(c: Config, causal: bool, window: int | None, layers: int) -> list[Part]:
+def _attention(c: Config, causal: bool, layers: int) -> list[Part]:
     """The projections of every layer, and heads for each kind of window."""
-    cap = c.get("attn_logit_softcapping")
-    options: dict[str, Any] = {
-        "causal": causal,
-        "soft_cap": reading.positive(cap, "attn_logit_softcapping") if cap else None,
-    }
+    options: dict[str, Any] = {"causal": causal, "soft_cap": blocks.soft_cap(c)}
     if is_latent := c.get("qk_nope_head_dim") is not None:
         dim = c.size("qk_nope_head_dim", least=0) + c.size("qk_rope_head_dim", least=0)
         c = c.with_settings(head_dim=dim, v_head_dim=c.size("v_head_dim"))
@@ -164,8 +160,7 @@ def _attention(c: Config, causal: bool, window: int | None, layers: int) -> list
         heads = dataclasses.replace(heads, latent=next(x.latent for x in parts if isinstance(x, Heads)))
     elif is_latent:
         linears[:1] = blocks.latent_query(c, heads.heads * heads.dim)
-    if c.get("use_sliding_window") is not None and not c.flag("use_sliding_window"):
-        window = None
+    window = blocks.sliding_window(c) if causal else None
     kinds = c.get("layer_types") if isinstance(c.get("layer_types"), list) else None
     windows = [window if "sliding" in str(kind) else None for kind in kinds or ["sliding"] * layers]
     return [dataclasses.replace(heads, window=x) for x in windows] + linears * layers
