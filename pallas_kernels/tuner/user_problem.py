@@ -18,6 +18,8 @@ type Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 TOLERANCE_ROUNDINGS = 8
 """Configs may differ by this many roundings of the result's dtype, relative to its largest value."""
+FLOAT8_ROUNDINGS = 3
+"""For 8 bits or fewer, where a neighbouring value must pass. Eight roundings of e5m2 would let zeros pass."""
 LEAST_TOLERANCE = 2e-3
 """Float32 products are rounded to 10 bits on a GPU by default."""
 
@@ -212,7 +214,8 @@ def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     """In units of the tolerance. Integers must be equal."""
     if not jnp.issubdtype(got.dtype, jnp.inexact):
         return jnp.where(jnp.array_equal(got, want), 0.0, jnp.inf)
-    tolerance = max(TOLERANCE_ROUNDINGS * float(jnp.finfo(got.dtype).eps) / 2, LEAST_TOLERANCE)
+    roundings = FLOAT8_ROUNDINGS if got.dtype.itemsize == 1 else TOLERANCE_ROUNDINGS
+    tolerance = max(roundings * float(jnp.finfo(got.dtype).eps) / 2, LEAST_TOLERANCE)
     wide = jnp.float32 if got.dtype.itemsize < 4 else got.dtype
     got, want = got.astype(wide), want.astype(wide)
     size = jnp.max(jnp.abs(want), where=jnp.isfinite(want), initial=1e-30)

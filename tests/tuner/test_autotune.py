@@ -132,6 +132,14 @@ def test_a_kernel_may_take_a_random_key():
     assert outcome.winner.config == {"cost": 3}
 
 
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_a_float8_result_may_be_one_step_off_but_not_half(dtype):
+    next_after_one = 1 + float(jnp.finfo(dtype).eps)
+    kernel = pk.autotune([1.0, next_after_one, 0.5, 0.0])(lambda x, config: jnp.array([1, config], dtype))
+    (outcome,) = pk.tune(kernel, X).outcomes
+    assert {trial.config["config"] for trial in outcome.trials if trial.microseconds} == {1.0, next_after_one}
+
+
 def test_bad_configs_are_refused():
     with pytest.raises(ValueError, match="configs is empty"):
         pk.autotune([])
