@@ -97,6 +97,9 @@ def autotune(
         raise TypeError(
             f"configs must be a list, such as [{{'block': 64}}, {{'block': 128}}], got {configs!r}."
         )
+    for name, value in {"reference": reference, "sample": sample}.items():
+        if value is not None and not callable(value):
+            raise TypeError(f"{name} must be a function, got {value!r:.60}.")
     by_knobs = {UserKnobs.of(config): config for config in configs}
     if not by_knobs:
         raise ValueError("configs is empty: give at least one.")

@@ -105,7 +105,10 @@ def _option_text(value: Any) -> str:
 
 
 def by_position(tree: Any) -> dict[str, Any]:
-    return {f"{index:03}": leaf for index, leaf in enumerate(jax.tree.leaves(tree))}
+    """The leaves, under names that sort in their order."""
+    leaves = jax.tree.leaves(tree)
+    digits = max(3, len(str(len(leaves) - 1)))
+    return {f"{index:0{digits}}": leaf for index, leaf in enumerate(leaves)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -140,9 +140,16 @@ def test_a_float8_result_may_be_one_step_off_but_not_half(dtype):
     assert {trial.config["config"] for trial in outcome.trials if trial.microseconds} == {1.0, next_after_one}
 
 
+def test_over_a_thousand_arrays_keep_their_order():
+    kernel = pk.autotune([9, 5])(lambda arrays, config: arrays[101].reshape(2, 4))
+    np.testing.assert_array_equal(kernel([X[:1]] * 101 + [X] + [X[:1]] * 899), X.reshape(2, 4))
+
+
 def test_bad_configs_are_refused():
     with pytest.raises(ValueError, match="configs is empty"):
         pk.autotune([])
+    with pytest.raises(TypeError, match="reference must be a function"):
+        pk.autotune([9, 5], reference=2 * X)
     with pytest.raises(TypeError, match="must be a list"):
         pk.autotune({"block": [64, 128]})
     with pytest.raises(TypeError, match="Use plain data"):
