@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.typing import DTypeLike
 
-from pallas_kernels.analysis.accelerate import modules
+from pallas_kernels.analysis.accelerate import modules, trees
 from pallas_kernels.analysis.accelerate.match import Options
 from pallas_kernels.analysis.accelerate.plan import PRODUCTS, Plan
 from pallas_kernels.analysis.accelerate.replay import Replay, bind
@@ -55,12 +55,12 @@ def accelerate[**P, R](
 def _rewritten(options: Options, program: Callable[[], Any]) -> Any:
     """The program closes over its arguments, so those that are not traced stay as they are."""
     leaves: list[Any] = []
-    structures: list[Any] = []
+    rebuilds: list[trees.Rebuild] = []
 
     def traced_results() -> list[jax.Array]:
-        found, structure = jax.tree.flatten(program())
+        found, rebuild = trees.flatten(program())
         leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in found)
-        structures.append(structure)
+        rebuilds.append(rebuild)
         return [x for x in found if isinstance(x, jax.core.Tracer)]
 
     jaxpr = jax.make_jaxpr(traced_results)()
@@ -72,7 +72,7 @@ def _rewritten(options: Options, program: Callable[[], Any]) -> Any:
             functools.partial(_bind_eagerly, options),
         )
     results = iter(Replay(Plan(graph, options), graph, bind_outermost).run())
-    return structures[0].unflatten(jnp.asarray(next(results)) if x is _TRACED else x for x in leaves)
+    return rebuilds[0](jnp.asarray(next(results)) if x is _TRACED else x for x in leaves)
 
 
 def _is_compiled(equation: core.JaxprEqn) -> bool:

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import jax
+from pallas_kernels.analysis.accelerate import trees
 
 type Transformation = Callable[[Callable[[], Any]], Any]
 
@@ -20,12 +20,12 @@ def call_through(transformation: Transformation, fn: Any, args: Any, kwargs: Any
 
     def modules_in(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
         """The modules, and a function that puts others in their places."""
-        leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, nnx.Pytree | nnx.Variable))
+        leaves, rebuild_tree = trees.flatten(tree, lambda x: isinstance(x, nnx.Pytree | nnx.Variable))
         places = [i for i, x in enumerate(leaves) if isinstance(x, nnx.Pytree | nnx.Variable)]
 
         def rebuild(modules: list[Any]) -> Any:
             replaced = dict(zip(places, modules, strict=True))
-            return jax.tree.unflatten(structure, (replaced.get(i, x) for i, x in enumerate(leaves)))
+            return rebuild_tree(replaced.get(i, x) for i, x in enumerate(leaves))
 
         return [leaves[i] for i in places], rebuild
 
@@ -50,7 +50,8 @@ def call_through(transformation: Transformation, fn: Any, args: Any, kwargs: Any
         after, result = transformation(pure)
         with nnx.merge_context(tag, False) as context:
             _, returned = context.merge(*after)
-    return jax.tree.map(lambda x: returned[x.index] if isinstance(x, _Place) else x, result)
+    leaves, rebuild_result = trees.flatten(result)
+    return rebuild_result(returned[x.index] if isinstance(x, _Place) else x for x in leaves)
 
 
 class _Place:

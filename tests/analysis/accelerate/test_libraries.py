@@ -144,6 +144,17 @@ def test_nnx_modules_are_trained_and_keep_their_state(nnx):
 
 
 @pytest.mark.nnx
+def test_a_dict_of_nnx_layers_runs_in_its_own_order(nnx):
+    layers = {name: nnx.Linear(16, 16, rngs=nnx.Rngs(seed)) for seed, name in enumerate(["up", "down"])}
+
+    def fn(layers, x):
+        return {name: (x := layer(x)) for name, layer in layers.items()}
+
+    got, want = pk.accelerate(fn)(layers, X), fn(layers, X)
+    assert_close(list(got.values()), list(want.values()))
+
+
+@pytest.mark.nnx
 @pytest.mark.slow
 def test_nnxs_decode_cache_advances(nnx):
     def decode(wrap):

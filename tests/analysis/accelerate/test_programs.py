@@ -1,5 +1,6 @@
 """Control flow, transformations, meshes and arguments around what is replaced."""
 
+import collections
 import functools
 
 import jax
@@ -150,6 +151,15 @@ def test_arguments_and_results_need_not_be_arrays():
     )
     assert_close(got.pop("out"), want.pop("out"))
     assert got == want and type(got["depth"]) is int and isinstance(got["one"], jax.Array)
+
+
+def test_returned_dicts_keep_their_order():
+    def fn(x, w):
+        return [{"out": x @ w, 1: collections.defaultdict(list, up=x, down=w)}]
+
+    (got,) = pk.accelerate(fn, implementation="xla")(X, W)
+    assert list(got) == ["out", 1] and list(got[1]) == ["up", "down"] and got[1]["missing"] == []
+    assert_close([got["out"], got[1]["up"], got[1]["down"]], [X @ W, X, W])
 
 
 def test_effects_happen_once_and_in_order():
