@@ -23,6 +23,7 @@ def match_cudnn(node: Node) -> Match:
     check_sizes(query, key, value)
     kind, window = params["mask_type"].name, params["sliding_window_length"]
     unknown = {
+        "an axis that vmap maps": len(node.output.shape) > 4,
         "dropout": params["dropout_rate"] > 0,
         "lengths, offsets, pages or a score_mod": any(0 not in x.shape for x in others)
         or params.get("score_mod"),

@@ -259,6 +259,17 @@ def test_cudnns_form_is_read_as_jax_defines_it(cudnn):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(np.float32(x), y, atol=5e-3), got, want)
 
 
+@pytest.mark.parametrize("mapped", ["sequences", "batches", "bias"])
+def test_cudnn_under_vmap_is_left_alone(cudnn, mapped):
+    x = array(2, 16, 2, 8)
+    fn, args = {
+        "sequences": (jax.vmap(cudnn), [x] * 3),
+        "batches": (jax.vmap(cudnn), [array(3, *x.shape)] * 3),
+        "bias": (jax.vmap(cudnn, (None, None, None, 0)), [x, x, x, array(3, 2, 2, 16, 16)]),
+    }[mapped]
+    assert reasons(rewrites(fn, *args)) == ["it calls cuDNN with an axis that vmap maps"]
+
+
 def test_cudnn_stays_where_it_is_not_beaten_or_not_understood(cudnn):
     x = array(2, 1024, 8, 128)
 
