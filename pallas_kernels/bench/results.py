@@ -44,6 +44,7 @@ class Row:
             self["pass"],
             self["implementation"] or "",
             bool(self["sustained_seconds"]),
+            self.lowered_for or "",
         )
 
     @property

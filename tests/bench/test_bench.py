@@ -138,6 +138,12 @@ def test_runs_on_one_card_merge_and_others_are_refused(bench, tmp_path, capsys):
     assert capsys.readouterr().err.count("holds results for") == 2
 
 
+def test_a_row_lowered_for_another_architecture_replaces_none():
+    targets, results = [None, "sm_80", "sm_86"], Results("card")
+    results.add(Row(race.describe_row(race.Job(TINY, (), "ampere", lowered_for=each))) for each in targets)
+    assert [row.lowered_for for row in results.rows] == targets
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_the_times_come_from_its_kernels(tmp_path):
     assert main(["bench", "cube-1024", "--workers", "0", "--output", str(tmp_path / "results.json")]) == 0

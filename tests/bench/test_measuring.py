@@ -21,7 +21,7 @@ def test_it_measures_every_row_that_the_docs_show():
     measured = set()
     for arguments in (arguments for module, *arguments in commands if module == "pallas_kernels"):
         options = cli.parser().parse_args(arguments)
-        settings = options.implementation or "", bool(options.sustained)
+        settings = options.implementation or "", bool(options.sustained), options.lower_for or ""
         measured |= {(case.name, case.pass_name, *settings) for case in cases.select(options.cases)}
     shown = results.Results.read(ROOT / "benchmarks/results/speed-h200.json")
     assert {row.key[1:] for row in shown.rows} <= measured
