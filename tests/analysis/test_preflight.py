@@ -70,6 +70,20 @@ def test_bad_arguments_are_named(arguments, options, cause):
         pk.preflight_gemm(*arguments, **options)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x @ x.mT,
+        lambda x: pk.flash_attention(x, x, x),
+        lambda x: jax.lax.map(lambda each: each @ each.mT, x),
+    ],
+    ids=["product", "kernel", "loop"],
+)
+def test_a_symbolic_size_is_named(fn):
+    with pytest.raises(ValueError, match=r"size 'b' at .*test_preflight.py.* is symbolic"):
+        pk.preflight(fn, array(*jax.export.symbolic_shape("b, 16, 2, 8"), dtype="float32"))
+
+
 @pytest.mark.quick
 def test_findings_come_worst_first_with_the_users_line_and_the_loops_count():
     line = inspect.currentframe().f_lineno

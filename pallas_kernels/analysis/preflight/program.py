@@ -17,6 +17,7 @@ from pallas_kernels.analysis.preflight.costs import Product
 from pallas_kernels.analysis.preflight.precision import read_precision
 from pallas_kernels.analysis.preflight.rules import Finding
 from pallas_kernels.core.chip import Chip
+from pallas_kernels.core.problem import is_symbolic
 from pallas_kernels.dispatch.primitive import kernel_p
 from pallas_kernels.ops.attention.problem import AttentionProblem
 from pallas_kernels.ops.matmul import ragged
@@ -105,6 +106,8 @@ class Walk:
 
     def _step(self, step: core.JaxprEqn, operands: list[_Value], site: _Site) -> list[_Value]:
         name = step.primitive.name
+        if step.primitive in (kernel_p, ragged.ragged_p) or name in ("dot_general", "ragged_dot_general"):
+            _check_fixed([size for each in step.invars for size in getattr(each.aval, "shape", ())], site)
         if step.primitive is kernel_p:
             return self._kernel(step, operands, site)
         if name == "dot_general":
@@ -117,7 +120,9 @@ class Walk:
             return [self._product(step, _ragged_product(step), operands[:2], site, None)]
         if inner := list(_inner_jaxprs(step)) if name not in ("pallas_call", "core_map") else []:
             if name in ("scan", "while"):
-                site = _Site(site.place, site.count * step.params.get("length", 1), in_loop=True)
+                length = step.params.get("length", 1)
+                _check_fixed([length], site)
+                site = _Site(site.place, site.count * length, in_loop=True)
             if name in ("scan", "while", "cond"):
                 operands = operands[name == "cond" :]  # A branch does not get the index that picks it.
                 return [self._jaxpr(each, _unrelated(operands), site) for each in inner][-1]
@@ -182,6 +187,14 @@ class Walk:
             if step is matrix.scores.equation:
                 self._add([rules.of_score_matrix(product, self._chip)], site)
         return _Value(is_activation=True)
+
+
+def _check_fixed(sizes: Sequence[Any], site: _Site) -> None:
+    if symbolic := [size for size in sizes if is_symbolic(size)]:
+        raise ValueError(
+            f"pk.preflight estimates times from sizes, but the size '{symbolic[0]}' at {site.place} is "
+            "symbolic. Pass arguments of a typical fixed shape."
+        )
 
 
 def _unrelated(values: Sequence[_Value]) -> list[_Value]:
