@@ -85,6 +85,11 @@ def test_two_sizes_are_a_causal_model_with_a_gated_mlp():
     [
         ({"attn_config": {"kv_n_heads": 2}}, Matmul(m=64, n=128, k=512)),
         ({"multi_query": True}, Matmul(m=64, n=64, k=512)),
+        ({"multi_query": 1, "new_decoder_architecture": "false"}, Matmul(m=64, n=64, k=512)),
+        (
+            {"use_bidirectional_attention": "true"},
+            Attention(batch=1, queries=64, keys=64, heads=8, kv_heads=8, dim=64),
+        ),
         ({"ffn_config": {"moe_num_experts": 16, "moe_top_k": 4}}, Matmul(m=256, n=2048, k=512, groups=16)),
         ({"num_experts": 16, "num_experts_per_token": 2}, Matmul(m=128, n=2048, k=512, groups=16)),
         (
@@ -100,3 +105,20 @@ def test_two_sizes_are_a_causal_model_with_a_gated_mlp():
 )
 def test_sizes_go_by_any_of_their_usual_names(more, call):
     assert call in read_config(SIZES | more).step(64)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation", "warns"),
+    [
+        ("relu2", "relu2", False),
+        ("quick_gelu", "quick_gelu", False),
+        ("GeGLU", "gelu", False),
+        ("swiglu", "silu", False),
+        ("gelu_10", "gelu", True),
+        ("mish", "silu", True),
+    ],
+)
+def test_an_activation_is_read_by_its_name_or_guessed_with_a_warning(name, activation, warns, caplog):
+    calls = read_config(SIZES | {"hidden_act": name}).step(64)
+    assert Matmul(m=64, n=2048, k=512, gated=True, activation=activation) in calls
+    assert (f"hidden_act {name!r} is unknown" in caplog.text) == warns

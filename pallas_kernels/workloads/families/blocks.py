@@ -52,6 +52,11 @@ def attention(
     ]
 
 
+def is_multi_query(c: Config) -> bool:
+    """Whether all heads share one key head. Falcon's newer architecture overrides the setting."""
+    return c.flag("multi_query") and not c.flag("new_decoder_architecture")
+
+
 def sliding_window(c: Config) -> int | None:
     is_switched_on = c.get("use_sliding_window") is None or c.flag("use_sliding_window")
     return c.optional("sliding_window") if is_switched_on else None

@@ -14,6 +14,7 @@ _ACTIVATIONS = {
     "relu": ("relu",),
     "relu2": ("relu2",),
 }
+ACTIVATION_NAMES = {name: activation for activation, names in _ACTIVATIONS.items() for name in names}
 _OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention", "conv": "linear_attention"}
 
 
@@ -100,10 +101,9 @@ class Config:
     def activation(self) -> str:
         keys = ("hidden_activation", "hidden_act", "mlp_hidden_act", "activation_function", "activation")
         spelled = str(self.get(*keys)).strip().lower()
-        for activation, names in _ACTIVATIONS.items():
-            if spelled in names:
-                return activation
-        known = ", ".join(name for names in _ACTIVATIONS.values() for name in names)
+        if spelled in ACTIVATION_NAMES:
+            return ACTIVATION_NAMES[spelled]
+        known = ", ".join(ACTIVATION_NAMES)
         raise ValueError(f"{self.name(*keys)} must be one of {known}, got {self.get(*keys)!r:.40}.")
 
     def require(self, **settings: Any) -> None:

@@ -56,9 +56,8 @@ def _bloom(c: Config) -> Model:
 
 
 def _falcon(c: Config) -> Model:
-    shares_one = c.flag("multi_query") and not c.flag("new_decoder_architecture")
     c = _with_older_width(c).with_settings(
-        num_key_value_heads=1 if shares_one else c.optional("num_kv_heads")
+        num_key_value_heads=1 if blocks.is_multi_query(c) else c.optional("num_kv_heads")
     )
     return Decoder(feed_forward=_ungated, qkv_bias="bias", out_bias="bias", mlp_bias="bias")(c)
 

@@ -5,9 +5,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pallas_kernels.core.notices import warn_once
 from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.families import blocks
-from pallas_kernels.workloads.families.config import Config
+from pallas_kernels.workloads.families.config import ACTIVATION_NAMES, Config
 from pallas_kernels.workloads.models import Heads, Length, Linear, Model, Part
 
 _LANGUAGE_PARTS = ("text_config", "llm_config", "language_config")
@@ -69,6 +70,7 @@ _ACTIVATION_KEYS = (
     "feed_forward_proj",
     "activation",
 )
+_GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_new", "gated-gelu": "gelu_new", "reglu": "relu"}
 
 
 def nested_part(outer: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -90,7 +92,7 @@ def read(outer: Mapping[str, Any]) -> Model:
         if needed not in sizes:
             raise ValueError(f"it has no model_type, and lacks {SPELLINGS[needed][0]!r}.")
     c = _as_llama(given, keys, sizes)
-    causal = given.get("use_bidirectional_attention") is not True
+    causal = str(given.get("use_bidirectional_attention")).lower() not in ("true", "1", "all")
     layers = len(c.layers())
     expert_layers = _count_expert_layers(given, sizes)
     shared = blocks.mlp(c, "shared_mlp", name="shared experts") if c.optional("shared_mlp") else []
@@ -115,19 +117,15 @@ def _as_llama(given: Mapping[str, Any], keys: Mapping[str, str], sizes: Mapping[
     ratio = reading.positive(given.get("mlp_ratio", 4), "mlp_ratio")
     mlp = sizes.get("mlp", round(ratio * sizes["width"]))
     expert_mlp = sizes.get("expert_mlp", mlp)
-    shares_one = given.get("multi_query") is True and not given.get("new_decoder_architecture")
-    activation = str(next((given[key] for key in _ACTIVATION_KEYS if key in given), "")).lower()
     is_latent = "qk_nope_head_dim" in given
     settings = {
         "num_hidden_layers": 1,
         **{SPELLINGS[ours][0]: size for ours, size in sizes.items()},
-        **({"num_key_value_heads": 1} if shares_one else {}),
+        **({"num_key_value_heads": 1} if blocks.is_multi_query(Config(given, given)) else {}),
         "mlp": mlp,
         "moe_intermediate_size": expert_mlp,
         "shared_mlp": sizes.get("shared_mlp", sizes.get("shared_experts", 0) * expert_mlp),
-        "hidden_act": next((name for name in ("gelu", "relu") if name in activation), "silu").replace(
-            "gelu", "gelu_new"
-        ),
+        "hidden_act": _activation(given),
         **{
             key: given.get(key)
             for key in (
@@ -143,6 +141,18 @@ def _as_llama(given: Mapping[str, Any], keys: Mapping[str, str], sizes: Mapping[
         },
     }
     return Config(settings, settings)
+
+
+def _activation(given: Mapping[str, Any]) -> str:
+    """Its name in `transformers`. An unknown one changes no shape, so it gives only a warning."""
+    key = next((key for key in _ACTIVATION_KEYS if key in given), "hidden_act")
+    spelled = str(given.get(key, "silu")).strip().lower()
+    name = _GATED_ACTIVATIONS.get(spelled, spelled.removeprefix("gated-"))
+    if name in ACTIVATION_NAMES:
+        return name
+    guess = "gelu_new" if "gelu" in name else "relu" if "relu" in name else "silu"
+    warn_once(f"The {key} {given[key]!r:.40} is unknown, so it is read as {guess!r}.")
+    return guess
 
 
 def _attention(c: Config, causal: bool, layers: int) -> list[Part]:
