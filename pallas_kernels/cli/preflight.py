@@ -31,13 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.fail_above >= 0:
         raise ValueError(f"--fail-above must be a percentage of at least 0, got {options.fail_above}.")
-    model = files.in_dtype(files.read_model(options.config), options.dtype, "--dtype")
-    chip = target_chip(options.chip)
-    tokens = (
-        files.read_tokens(options.config)
-        if options.tokens is None
-        else reading.size(options.tokens, "--tokens")
-    )
+    if options.tokens is None:
+        model, tokens = files.read_model_and_tokens(options.config)
+    else:
+        model, tokens = files.read_model(options.config), reading.size(options.tokens, "--tokens")
+    model, chip = files.in_dtype(model, options.dtype, "--dtype"), target_chip(options.chip)
     findings, total = check_model(model, tokens, chip, options.config.name or str(options.config))
     shares = [finding.wasted_microseconds / total for finding in findings]
     fails = any(100 * share > options.fail_above for share in shares)

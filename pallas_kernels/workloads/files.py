@@ -31,27 +31,37 @@ def _config_path(path: Path) -> Path:
     return path / "config.json" if path.is_dir() else path
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Mapping[str, Any], Path]]:
+    """A file's workload and its path. Errors inside the block get the path as their prefix."""
+    path = _config_path(path)
+    with _error_prefix(path):
+        yield _read_workload(path), path
+
+
 def read_model(path: Path) -> Model:
     """From a `config.json`, the folder that holds one, or a workload file with a model."""
-    path = _config_path(path)
-    with _error_prefix(path):
-        document = _read_workload(path)
-        if "model" not in document:
-            raise ValueError('it lists calls, but has no "model".')
-        if document.get("calls"):
-            warn_once(f'Only the model of {path} is read, and not its "calls".')
-        return in_dtype(_model(document["model"], path), document.get("dtype"))
+    with _opened(path) as (document, path):
+        return _model_alone(document, path)
 
 
-def read_tokens(path: Path) -> int:
-    """The most tokens that a step of the file's model has, in prefill or else in decoding."""
-    path = _config_path(path)
-    with _error_prefix(path):
-        usage = USAGE_DEFAULTS | {name: x for name, x in _read_workload(path).items() if x is not None}
+def read_model_and_tokens(path: Path) -> tuple[Model, int]:
+    """Also the most tokens that a step has, in prefill or else in decoding."""
+    with _opened(path) as (document, path):
+        model = _model_alone(document, path)
+        usage = USAGE_DEFAULTS | {name: x for name, x in document.items() if x is not None}
         for name in ("tokens", "decode"):
             if most := max(reading.sizes(usage[name], name, least=0), default=0):
-                return most
+                return model, most
         raise ValueError('its "tokens" and "decode" leave no step.')
+
+
+def _model_alone(document: Mapping[str, Any], path: Path) -> Model:
+    if "model" not in document:
+        raise ValueError('it lists calls, but has no "model".')
+    if document.get("calls"):
+        warn_once(f'Only the model of {path} is read, and not its "calls".')
+    return in_dtype(_model(document["model"], path), document.get("dtype"))
 
 
 def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
@@ -97,9 +107,7 @@ def _from_config(config: Mapping[str, Any], path: Path) -> Model:
 
 def read_calls(path: Path, overrides: Mapping[str, Any]) -> list[Workload]:
     """The calls of a workload file or a `config.json`. `overrides` replace the file's settings."""
-    path = _config_path(path)
-    with _error_prefix(path):
-        document = _read_workload(path)
+    with _opened(path) as (document, path):
         settings = {name: value for name, value in {**document, **overrides}.items() if value is not None}
         calls = _model_calls(_model(settings["model"], path), settings) if "model" in settings else []
         if "model" not in settings and (unused := sorted(settings.keys() & MODEL_SETTINGS)):

@@ -1,4 +1,5 @@
 import json
+import os
 import pathlib
 import re
 import shlex
@@ -116,10 +117,10 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, cause)
 def test_a_workload_without_prefill_has_the_tokens_of_its_decoding(tmp_path):
     path = tmp_path / "workload.json"
     path.write_text(json.dumps({"model": CONFIG, "tokens": 0, "decode": [1, 4]}))
-    assert files.read_tokens(path) == 4
+    assert files.read_model_and_tokens(path)[1] == 4
     path.write_text(json.dumps({"model": CONFIG, "tokens": 0, "decode": 0}))
     with pytest.raises(ValueError, match="leave no step"):
-        files.read_tokens(path)
+        files.read_model_and_tokens(path)
 
 
 def test_settings_that_are_not_read_give_a_warning(tmp_path, read, caplog):
@@ -161,10 +162,19 @@ def test_training_adds_to_the_calls_of_inference(read):
 def test_preflight_reads_a_workloads_tokens_and_refuses_a_misspelt_key(tmp_path):
     path = tmp_path / "workload.json"
     path.write_text(json.dumps({"model": CONFIG, "tokens": [16, 64]}))
-    assert files.read_tokens(path) == 64
+    assert files.read_model_and_tokens(path)[1] == 64
     path.write_text(json.dumps({"model": CONFIG, "dtpe": "float32"}))
     with pytest.raises(ValueError, match="dtpe"):
         files.read_model(path)
+
+
+def test_preflight_reads_a_pipe(capsys):
+    output, source = os.pipe()
+    with open(source, "w", encoding="utf-8") as file:
+        json.dump({"model": CONFIG, "tokens": 64}, file)
+    with open(output, "rb"):
+        cli.main(["preflight", f"/dev/fd/{output}", "--chip", "H100", "--json"])
+    assert json.loads(capsys.readouterr().out)["tokens"] == 64
 
 
 def test_only_the_default_context_is_cut_to_the_models_length(read):
