@@ -109,7 +109,10 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
         "--implementation", choices=registry.backends(), help="name one, in place of the default"
     )
     parser.add_argument(
-        "--workers", type=count, metavar="N", help="processes that compile side by side; 0 works in this one"
+        "--workers",
+        type=count,
+        metavar="N",
+        help="processes that compile side by side; 0 works in this one, where --timeout has no effect",
     )
     parser.add_argument(
         "--timeout",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from pallas_kernels.workloads.models import FORMS, PAGE_SIZES, Model
 USAGE_DEFAULTS: dict[str, Any] = {"tokens": [8192], "decode": [32], "context": 8192, "training": False}
 """How a model is run, where neither the file nor a flag says."""
 MODEL_SETTINGS = ("dtype", "forms", "page_sizes", *USAGE_DEFAULTS)
+_WORKLOAD_KEYS = ("about", "model", "calls", *MODEL_SETTINGS)
 
 
 @contextlib.contextmanager
@@ -58,7 +60,7 @@ def read_model_and_tokens(path: Path) -> tuple[Model, int]:
 
 def _model_alone(document: Mapping[str, Any], path: Path) -> Model:
     if "model" not in document:
-        raise ValueError('it lists calls, but has no "model".')
+        raise ValueError('it has no "model".')
     if document.get("calls"):
         warn_once(f'Only the model of {path} is read, and not its "calls".')
     return in_dtype(_model(document["model"], path), document.get("dtype"))
@@ -74,14 +76,11 @@ def in_dtype(model: Model, dtype: Any, name: str = "dtype") -> Model:
 def _read_workload(path: Path) -> Mapping[str, Any]:
     """A bare config counts as a workload with nothing but a model."""
     document = reading.read_object(path)
-    if "model_type" in document or not document.keys() & {"calls", "model"}:
-        if misplaced := sorted(document.keys() & {"calls", *MODEL_SETTINGS} - {"dtype"}):
-            warn_once(
-                f"{path} is a model's config, so its {', '.join(misplaced)} are ignored. They belong in a "
-                'workload file, beside "model".'
-            )
+    # If every key resembles a workload's, "calls" or "model" may be misspelt.
+    resembles_one = all(difflib.get_close_matches(key.lower(), _WORKLOAD_KEYS) for key in document)
+    if "model_type" in document or not (document.keys() & {"calls", "model"} or resembles_one):
         return {"model": document}
-    reading.check_names(document, ["about", "model", "calls", *MODEL_SETTINGS], "a workload")
+    reading.check_names(document, _WORKLOAD_KEYS, "a workload")
     return document
 
 
@@ -96,6 +95,11 @@ def _model(entry: Any, path: Path) -> Model:
 
 
 def _from_config(config: Mapping[str, Any], path: Path) -> Model:
+    if misplaced := sorted(config.keys() & {"calls", *MODEL_SETTINGS} - {"dtype"}):
+        warn_once(
+            f"The model in {path} is read as a config, so its {', '.join(misplaced)} are ignored. "
+            'They belong in a workload file, beside "model".'
+        )
     model = read_config(config)
     if config.get("quantization_config"):
         warn_once(
@@ -131,10 +135,14 @@ def _model_calls(model: Model, settings: Mapping[str, Any]) -> list[Workload]:
     page_sizes = reading.sizes(settings.get("page_sizes", PAGE_SIZES), "page_sizes")
     if "page_sizes" in settings and "paged" not in forms:
         raise ValueError('page_sizes needs "paged" among the forms.')
+    if "loss" in forms and not training and set(forms) != set(FORMS):
+        warn_once('The form "loss" adds no call without training.')
     calls = []
     for tokens in filter(None, reading.sizes(usage["tokens"], "tokens", least=0)):
         calls += model.step(tokens, forms=forms) + (model.step(tokens, True, forms) if training else [])
     for batch in filter(None, reading.sizes(usage["decode"], "decode", least=0)):
+        if "decode" in settings and not model.decodes:
+            warn_once("decode is ignored for a model that generates no tokens, such as an encoder.")
         calls += model.decoding_step(batch, context, forms, page_sizes)
     return calls
 

@@ -106,6 +106,9 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
         ({"calls": [{"op": "conv"}]}, 'whose "op" is'),
         ({"calls": [], "tokens": 8}, "only apply to a model"),
         ({"calls": []}, "holds no calls"),
+        ({"about": "Ours", "call": [{"op": "matmul"}]}, "Did you mean 'calls'"),
+        ({"Model": CONFIG, "tokens": 8}, "Did you mean 'model'"),
+        (b'{"calls": [],}', "it is not valid JSON"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, cause):
@@ -131,6 +134,21 @@ def test_settings_that_are_not_read_give_a_warning(tmp_path, read, caplog):
     (tmp_path / "config.json").write_text(json.dumps({"model": CONFIG, "calls": [{"op": "matmul"}]}))
     files.read_model(tmp_path)
     assert 'not its "calls"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("workload", "warning"),
+    [
+        ({"model": CONFIG | {"context": 512}}, "its context are ignored"),
+        ({"model": CONFIG, "forms": "loss"}, "no call without training"),
+        ({"model": {"model_type": "bert"}, "decode": 8}, "decode is ignored"),
+    ],
+)
+def test_a_setting_without_effect_gives_a_warning(read, caplog, workload, warning):
+    read({"model": {"model_type": "bert"}})
+    assert not caplog.records
+    read(workload)
+    assert warning in caplog.text
 
 
 def test_the_dtype_is_the_language_models_or_else_the_usual_one(read):
