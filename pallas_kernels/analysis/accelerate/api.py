@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.analysis.accelerate import modules, trees
 from pallas_kernels.analysis.accelerate.match import Options
-from pallas_kernels.analysis.accelerate.plan import PRODUCTS, Plan
+from pallas_kernels.analysis.accelerate.plan import Plan
 from pallas_kernels.analysis.accelerate.replay import Replay, bind
-from pallas_kernels.analysis.matching.graph import Graph, has_compiler_settings
+from pallas_kernels.analysis.matching.graph import PRODUCTS, Graph, has_compiler_settings
 from pallas_kernels.core import compat
 from pallas_kernels.core.precision import checked_compute_dtype
 from pallas_kernels.dispatch.registry import check_implementation

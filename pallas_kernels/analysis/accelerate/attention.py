@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.analysis.accelerate.flash import Flash, Masking
-from pallas_kernels.analysis.accelerate.match import Match, check_sizes, nodes_between
+from pallas_kernels.analysis.accelerate.match import Match, check_floats, check_sizes, nodes_between
 from pallas_kernels.analysis.accelerate.scores import BETWEEN, Bias, Scores
 from pallas_kernels.analysis.matching.axes import (
     MOVES,
@@ -23,8 +23,8 @@ from pallas_kernels.analysis.matching.axes import (
     new_dims,
     size_of,
 )
-from pallas_kernels.analysis.matching.conditions import Reader, negated
-from pallas_kernels.analysis.matching.expressions import constant, inputs_of
+from pallas_kernels.analysis.matching.conditions import Reader, negated, operands_of
+from pallas_kernels.analysis.matching.expressions import constant
 from pallas_kernels.analysis.matching.graph import MismatchError, Node, Value
 from pallas_kernels.analysis.matching.score_matrices import ScoreMatrices, ScoreMatrix
 from pallas_kernels.analysis.matching.softmax import match_softmax, unknown_step
@@ -55,10 +55,7 @@ class Operands:
 def match_attention(found: ScoreMatrix, matrices: ScoreMatrices) -> Match:
     first, mix = found.scores, found.mix
     check_sizes(*first.inputs, *mix.inputs)
-    if odd := [
-        x.dtype for node in (first, mix) for x in (*node.inputs, node.output) if not is_float(x.dtype)
-    ]:
-        raise MismatchError(f"it multiplies in {odd[0]}")
+    check_floats(first, mix)
     nodes_between(first, mix, (), "scores or weights")
     out = View(mix.output, new_dims(mix.output.shape))
     factors = out.factors()
@@ -196,8 +193,7 @@ def build(
     reader, seen = scores.reader, masking.visibility
     factors = tuple((reader.number(view), power) for view, power in scores.traced_factors)
     added = tuple((reader.number(bias.view), bias.factor) for bias in biases)
-    numbers = [name for name in inputs_of(masking.condition) if isinstance(name, int)]
-    numbers = sorted({*numbers, *(number for number, _ in (*factors, *added))})
+    numbers = sorted({*operands_of(masking.condition), *(number for number, _ in (*factors, *added))})
 
     by_batch = [reader.operands[number] for number in (*(seen.segments or ()), *(seen.length or ())[:1])]
     batch, key_heads = _batch_and_heads(operands, by_batch)

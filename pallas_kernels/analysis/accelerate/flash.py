@@ -13,8 +13,8 @@ from jax import lax
 
 from pallas_kernels.analysis.accelerate.match import Options, Recipe
 from pallas_kernels.analysis.matching.axes import Layout
-from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, all_of
-from pallas_kernels.analysis.matching.expressions import Expression, evaluate, inputs_of
+from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, all_of, operands_of
+from pallas_kernels.analysis.matching.expressions import Expression, evaluate
 from pallas_kernels.analysis.matching.visibility import Visibility
 from pallas_kernels.core.kernel import Priority
 from pallas_kernels.core.precision import sum_dtype
@@ -92,13 +92,12 @@ class Flash(Recipe):
         inputs = {number: f(x) for (number, f), x in zip(self.auxiliary, operands[3:], strict=True)}
         wide = sum_dtype(self.dtype)
         factors = (inputs[number].reshape(()).astype(wide) ** power for number, power in self.traced_factors)
-        is_narrowed = options.compute_dtype is not None and options.compute_dtype.itemsize > 1
         attend = functools.partial(
             flash_attention,
             scale=math.prod(factors, start=self.scale),
             logits_soft_cap=self.soft_cap,
             precision=self.precision,
-            compute_dtype=options.compute_dtype if is_narrowed else None,
+            compute_dtype=options.compute_dtype_unless_fp8,
             implementation=options.implementation,
         )
         call = _Call(attend, query, key, value, inputs, self.masking)
@@ -172,7 +171,7 @@ class _Call:
     def _filling_options(self, bias: jax.Array | None, wide: np.dtype) -> dict[str, Any]:
         condition, fill = self.masking.condition, self.masking.fill
         assert fill is not None
-        operands = [self.inputs[name] for name in inputs_of(condition) if isinstance(name, int)]
+        operands = [self.inputs[number] for number in operands_of(condition)]
         if any(x.shape[-2:] != (1, 1) or x.dtype.itemsize > 4 for x in operands):
             # A `score_mod` cannot read an array, so the mask travels in the bias.
             bias = jnp.zeros((), jnp.bfloat16) if bias is None else bias
@@ -244,9 +243,7 @@ class _Call:
         return lambda batch, head: table[batch if len(table) > 1 else 0, head if table.shape[1] > 1 else 0]
 
     def _as_mod(self, condition: Expression, offset: int) -> Callable[..., jax.Array]:
-        tables = {
-            name: self._by_head(self.inputs[name]) for name in inputs_of(condition) if isinstance(name, int)
-        }
+        tables = {number: self._by_head(self.inputs[number]) for number in operands_of(condition)}
 
         def is_visible(batch: jax.Array, head: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
             scalars: dict[Any, jax.Array] = {name: table(batch, head) for name, table in tables.items()}

@@ -87,13 +87,11 @@ class CrossEntropy(Product):
     def _weighted_sum(self, inputs: Arrays, weights: jax.Array, options: Options) -> jax.Array:
         objective = Objective(soft_cap=self.soft_cap, z_loss=0.0, label_smoothing=0.0, takes_any_label=True)
         precision = canonical_precision(self.precision or lax.Precision.DEFAULT)
-        is_narrowed = options.compute_dtype is not None and options.compute_dtype.itemsize > 1
-        dtype = options.compute_dtype if is_narrowed else None
+        dtype = options.compute_dtype_unless_fp8
         problem = api.describe(inputs, objective, self.vocabulary_axis, precision, dtype)
         counted = api.counted_weights(weights, inputs["labels"], problem.outputs["losses"].dtype)
-        return api.apply(problem, {**inputs, "weights": counted}, implementation=options.implementation)[
-            "loss"
-        ]
+        outputs = api.apply(problem, {**inputs, "weights": counted}, implementation=options.implementation)
+        return outputs["loss"]
 
     def _weights(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Each token's weight, and whether every `where` keeps its loss."""

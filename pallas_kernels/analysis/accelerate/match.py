@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from pallas_kernels.analysis.matching.axes import is_float
 from pallas_kernels.analysis.matching.graph import MismatchError, Node, Value
 from pallas_kernels.analysis.matching.score_matrices import is_differentiated
 from pallas_kernels.core.kernel import Priority
@@ -21,6 +22,13 @@ class Options:
 
     implementation: str | None
     compute_dtype: np.dtype | None
+
+    @property
+    def compute_dtype_unless_fp8(self) -> np.dtype | None:
+        """For attention and the loss, since FP8 applies to products alone."""
+        return (
+            self.compute_dtype if self.compute_dtype is not None and self.compute_dtype.itemsize > 1 else None
+        )
 
 
 class Recipe(abc.ABC):
@@ -79,6 +87,12 @@ def nodes_between(first: Node, root: Node, operands: Iterable[Value], what: str)
     if any(value.node in found for value in operands):
         raise MismatchError(f"its {what} also decide its mask, bias or other inputs")
     return sorted(found, key=lambda node: node.index)
+
+
+def check_floats(*products: Node) -> None:
+    dtypes = [x.dtype for node in products for x in (*node.inputs[:2], node.output)]
+    if others := [dtype for dtype in dtypes if not is_float(dtype)]:
+        raise MismatchError(f"it multiplies in {others[0]}")
 
 
 def check_sizes(*values: Any) -> None:

@@ -13,10 +13,15 @@ from pallas_kernels.analysis.accelerate.loss import after_logarithm, match_loss
 from pallas_kernels.analysis.accelerate.match import DIFFERENTIATED, Match, Options
 from pallas_kernels.analysis.accelerate.products import is_gate, match_products, match_ragged
 from pallas_kernels.analysis.accelerate.verdict import Judge
-from pallas_kernels.analysis.matching.graph import Graph, MismatchError, Node, has_compiler_settings, is_ours
+from pallas_kernels.analysis.matching.graph import (
+    PRODUCTS,
+    Graph,
+    MismatchError,
+    Node,
+    has_compiler_settings,
+    is_ours,
+)
 from pallas_kernels.analysis.matching.score_matrices import ScoreMatrices, is_differentiated
-
-PRODUCTS = ("dot_general", "ragged_dot_general")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

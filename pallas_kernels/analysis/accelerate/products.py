@@ -11,17 +11,16 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.analysis.accelerate.activations import ARGUMENT, match_activation
-from pallas_kernels.analysis.accelerate.match import Match, Options, Recipe, check_sizes
+from pallas_kernels.analysis.accelerate.match import Match, Options, Recipe, check_floats, check_sizes
 from pallas_kernels.analysis.matching.axes import (
     MOVES,
     Dims,
     Layout,
     View,
-    atoms,
-    is_float,
     is_rounding,
     is_widening,
     new_dims,
+    same_dims,
     size_of,
 )
 from pallas_kernels.analysis.matching.expressions import Expression, evaluate
@@ -121,8 +120,7 @@ class Ragged(Product):
 
 def check_product(node: Node) -> None:
     check_sizes(*node.inputs)
-    if odd := [x.dtype for x in (*node.inputs[:2], node.output) if not is_float(x.dtype)]:
-        raise MismatchError(f"it multiplies in {odd[0]}")
+    check_floats(node)
     if getattr(order := node.params.get("reduction_order"), "name", order) not in (None, "unordered"):
         raise MismatchError("it fixes the order of its sum")
 
@@ -243,7 +241,7 @@ def _dense(chain: _Chain) -> Match | None:
     weights_side = _weights_side(product)
     if chain.up:
         up_dims = _dims_back(chain.up, root_dims)
-        if up_dims is None or list(map(atoms, up_dims[chain.up[0]])) != list(map(atoms, out.dims)):
+        if up_dims is None or not same_dims(up_dims[chain.up[0]], out.dims):
             return None
         shared = [_is_same_array(*pair) for pair in zip(product.inputs, chain.up[0].inputs, strict=True)]
         weights_side = int(shared[0])

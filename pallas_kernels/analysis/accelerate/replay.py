@@ -13,9 +13,9 @@ from jax.extend import source_info_util
 
 from pallas_kernels.analysis.accelerate import policies
 from pallas_kernels.analysis.accelerate.match import Match
-from pallas_kernels.analysis.accelerate.plan import PRODUCTS, Plan
+from pallas_kernels.analysis.accelerate.plan import Plan
 from pallas_kernels.analysis.accelerate.verdict import accelerated
-from pallas_kernels.analysis.matching.graph import Graph, Node, Value
+from pallas_kernels.analysis.matching.graph import PRODUCTS, Graph, Node, Value
 from pallas_kernels.core import compat
 
 type Values = MutableMapping[Value, Any]

@@ -34,6 +34,10 @@ def atoms(*dims: Iterable[Axis]) -> Dim:
     return tuple(x for dim in dims for axis in dim for x in (atoms(axis.parts) if axis.parts else (axis,)))
 
 
+def same_dims(first: Dims, second: Dims) -> bool:
+    return list(map(atoms, first)) == list(map(atoms, second))
+
+
 def size_of(*dims: Dim) -> int:
     return math.prod(axis.size for dim in dims for axis in dim)
 

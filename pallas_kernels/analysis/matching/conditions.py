@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.analysis.matching.axes import Dim, View, atoms
+from pallas_kernels.analysis.matching.axes import Dim, View, atoms, same_dims, size_of
 from pallas_kernels.analysis.matching.expressions import (
     FOLDED,
     Apply,
@@ -20,6 +20,7 @@ from pallas_kernels.analysis.matching.expressions import (
     concrete,
     constant,
     fold,
+    inputs_of,
 )
 from pallas_kernels.analysis.matching.graph import Graph, Node, Value
 from pallas_kernels.core.problem import is_symbolic
@@ -53,7 +54,7 @@ class Reader:
 
     def number(self, view: View) -> int:
         for number, known in enumerate(self.operands):
-            if known.value is view.value and list(map(atoms, known.dims)) == list(map(atoms, view.dims)):
+            if known.value is view.value and same_dims(known.dims, view.dims):
                 return number
         self.operands.append(view)
         return len(self.operands) - 1
@@ -150,7 +151,7 @@ class Reader:
         query, key = atoms(self.query), atoms(self.key)
         if dims not in ([query], [key], [query, key], [key, query]):
             return None
-        sizes = [int(np.prod([axis.size for axis in dim])) for dim in view.dims]
+        sizes = [size_of(dim) for dim in view.dims]
         window = tuple(zip(starts or [0] * len(sizes), sizes, strict=True))
         match _pattern(view.value, window):
             case _Count(start):
@@ -281,6 +282,11 @@ def terms_of(condition: Expression) -> Iterator[Expression]:
             yield from terms_of(argument)
     elif condition != Constant(True, BOOL):
         yield condition
+
+
+def operands_of(expression: Expression) -> list[int]:
+    """The numbers of the operands that it reads, in order."""
+    return [name for name in inputs_of(expression) if isinstance(name, int)]
 
 
 def band(low: int | None, high: int | None) -> Expression:

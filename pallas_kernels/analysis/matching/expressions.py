@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.analysis.matching.axes import MOVES, View, atoms, is_rounding
+from pallas_kernels.analysis.matching.axes import MOVES, View, is_rounding, same_dims
 from pallas_kernels.analysis.matching.graph import Node, Value
 
 FOLDED: Mapping[str, Callable[..., Any]] = {
@@ -138,7 +138,7 @@ def is_same(first: View, second: View, depth: int = 4) -> bool:
     """Whether two views are equal but for rounding: one value, or the same arithmetic on the same values."""
     first, second = first.source(is_rounding), second.source(is_rounding)
     if first.value is second.value:
-        return list(map(atoms, first.dims)) == list(map(atoms, second.dims))
+        return same_dims(first.dims, second.dims)
     if (number := constant(first.value)) is not None:
         return number == constant(second.value)
     if not depth or first.value.made_by != second.value.made_by or first.value.made_by not in FOLDED:

@@ -12,6 +12,9 @@ from jax.extend import core
 
 from pallas_kernels.core import compat
 
+PRODUCTS = ("dot_general", "ragged_dot_general")
+KERNEL_CALLS = ("pallas_call", "core_map")
+"""Their jaxprs are the bodies of kernels, which are not searched."""
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -190,8 +193,8 @@ def _bodies(node: Node) -> list[Graph]:
             return [Graph(branch, node, inputs[1:]) for branch in params["branches"]]
         case "remat2":
             return [Graph(params["jaxpr"], node, inputs)]
-        case "pallas_call" | "core_map":
-            return []
+    if node.name in KERNEL_CALLS:
+        return []
     return [Graph(jaxpr, node) for jaxpr in core.jaxprs_in_params(params)]
 
 

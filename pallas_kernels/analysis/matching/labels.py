@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.analysis.matching.axes import Dim, View, atoms, new_dims
+from pallas_kernels.analysis.matching.axes import Dim, View, atoms, new_dims, size_of
 from pallas_kernels.analysis.matching.expressions import concrete, constant
 from pallas_kernels.analysis.matching.graph import MismatchError, Node
 
@@ -39,9 +39,7 @@ def match_gather(view: View) -> Pick:
     labelled = []
     for place, part in zip(numbers.start_index_map, parts, strict=True):
         index = View(part, (*outer, ()))
-        if (counted := _counted_dim(index)) is not None and math.prod(
-            x.size for x in counted
-        ) == source.shape[place]:
+        if (counted := _counted_dim(index)) is not None and size_of(counted) == source.shape[place]:
             dims[place] = counted
         else:
             labelled.append((place, index))

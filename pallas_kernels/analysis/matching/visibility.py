@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.analysis.matching.axes import View, atoms, size_of
-from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, Reader, terms_of
+from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, Reader, operands_of, terms_of
 from pallas_kernels.analysis.matching.expressions import Apply, Constant, Expression, Input, inputs_of
 
 
@@ -53,8 +53,7 @@ def classify(conditions: Sequence[Expression], reader: Reader) -> Visibility:
     last = {QUERY: queries - 1, KEY: keys - 1}
     found = Visibility()
     for term in dict.fromkeys(term for condition in conditions for term in terms_of(condition)):
-        names = set(inputs_of(term))
-        operands = [reader.operands[name] for name in names if isinstance(name, int)]
+        operands = [reader.operands[number] for number in operands_of(term)]
         weights, limit = _as_bound(term, reader) or ({}, 0)
         if weights and all(each in last for each in weights):
             most = sum(max(weight * last[each], 0) for each, weight in weights.items())
@@ -64,7 +63,7 @@ def classify(conditions: Sequence[Expression], reader: Reader) -> Visibility:
             high = min(high, limit)
         elif weights in ({KEY: -1, QUERY: 1}, {KEY: -1} if queries == 1 else None):
             low = max(low, -limit)
-        elif KEY.name not in names and not any(x.depends_on(reader.key) for x in operands):
+        elif KEY.name not in inputs_of(term) and not any(x.depends_on(reader.key) for x in operands):
             found = dataclasses.replace(found, by_row=(*found.by_row, term))
         elif not found.segments and (segments := _as_segments(term, reader)):
             found = dataclasses.replace(found, segments=segments)
@@ -148,7 +147,7 @@ def _as_length(weights: dict[Input, int], limit: int, reader: Reader) -> tuple[i
 def _as_segments(term: Expression, reader: Reader) -> tuple[int, int] | None:
     if not isinstance(term, Apply) or term.name != "eq" or not all(map(_is_operand, term.arguments)):
         return None
-    numbers = [name for name in inputs_of(term) if isinstance(name, int)]
+    numbers = operands_of(term)
     for first, second in (numbers, numbers[::-1]):
         rows, columns = reader.operands[first], reader.operands[second]
         is_integer = _fits_kernels(rows) and jnp.issubdtype(rows.value.dtype, jnp.integer)

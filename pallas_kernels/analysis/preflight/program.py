@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_kernels.analysis.matching.graph import Graph, users_line
+from pallas_kernels.analysis.matching.graph import KERNEL_CALLS, PRODUCTS, Graph, users_line
 from pallas_kernels.analysis.matching.score_matrices import ScoreMatrices, ScoreMatrix
 from pallas_kernels.analysis.preflight import rules, sharding
 from pallas_kernels.analysis.preflight.costs import Product
@@ -106,7 +106,7 @@ class Walk:
 
     def _step(self, step: core.JaxprEqn, operands: list[_Value], site: _Site) -> list[_Value]:
         name = step.primitive.name
-        if step.primitive in (kernel_p, ragged.ragged_p) or name in ("dot_general", "ragged_dot_general"):
+        if step.primitive in (kernel_p, ragged.ragged_p) or name in PRODUCTS:
             _check_fixed([size for each in step.invars for size in getattr(each.aval, "shape", ())], site)
         if step.primitive is kernel_p:
             return self._kernel(step, operands, site)
@@ -118,7 +118,7 @@ class Walk:
             return [self._product(step, product, operands, site, numbers)]
         if name == "ragged_dot_general" or step.primitive is ragged.ragged_p:
             return [self._product(step, _ragged_product(step), operands[:2], site, None)]
-        if inner := list(_inner_jaxprs(step)) if name not in ("pallas_call", "core_map") else []:
+        if name not in KERNEL_CALLS and (inner := list(core.jaxprs_in_params(step.params))):
             if name in ("scan", "while"):
                 length = step.params.get("length", 1)
                 _check_fixed([length], site)
@@ -225,13 +225,6 @@ def _passed_on(step: core.JaxprEqn, operands: list[_Value]) -> _Value:
     is_activation = name == "gather" or any(each.is_activation for each in operands)
     passes_rows = name in (*_RELABELLINGS, *_MARKS, "select_n") and any(each.is_gathered for each in operands)
     return _Value(identity, is_activation, is_gathered=name == "gather" or passes_rows)
-
-
-def _inner_jaxprs(step: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    for parameter in step.params.values():
-        for each in parameter if isinstance(parameter, tuple | list) else [parameter]:
-            if isinstance(each, core.Jaxpr | core.ClosedJaxpr):
-                yield getattr(each, "jaxpr", each)
 
 
 def _ragged_product(step: core.JaxprEqn) -> Product:
