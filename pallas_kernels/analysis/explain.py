@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from pallas_kernels.analysis.accelerate.plan import Rewrite, accounting
+from pallas_kernels.analysis.accelerate.plan import Rewrite, collecting_rewrites
 from pallas_kernels.dispatch.choice import Choice, chip_name, summary
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.tuner import autotuning
@@ -61,7 +61,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     going through a kernel is plain JAX, and is not listed. For each `accelerate` in `fn`, the result also has
     `replacements` and `near_misses`.
     """
-    with autotuning.collecting() as users_own, accounting() as rewrites:
+    with autotuning.collecting() as users_own, collecting_rewrites() as rewrites:
         choices = record(fn, *args, **kwargs)
     distinct = {(call.request.name, repr(call.config)): call for call in users_own}
     found = Explanation([*map(_explained, choices), *map(_explained_users_own, distinct.values())])

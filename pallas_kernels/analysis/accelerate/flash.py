@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_kernels.analysis.accelerate.match import Options, Recipe
 from pallas_kernels.analysis.matching.axes import Layout
-from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, all_of, operands_of
+from pallas_kernels.analysis.matching.conditions import KEY, LARGEST_OFFSET, QUERY, all_of, operands_of
 from pallas_kernels.analysis.matching.expressions import Expression, evaluate
 from pallas_kernels.analysis.matching.visibility import Visibility
 from pallas_kernels.core.kernel import Priority
@@ -27,8 +27,8 @@ FEWEST_KEYS = 128
 """With fewer, most of a kernel's block of scores is padding."""
 WIDEST_HEAD = 256
 """No wider one has been timed."""
-HIDING_STEP = 32
-"""A softmax of numbers that are this far apart is rounding noise."""
+FILL_SPACING = 32
+"""A fill hides a score if floats of its size are this far apart. Real scores are never that coarse."""
 _HIDDEN = 2.0**126
 """In a bias, it marks a score that the mask replaces."""
 
@@ -41,6 +41,7 @@ class Masking:
     fill: float | None = None
     """Set if hidden scores may have weight. They are then set to this, as the original sets them."""
     fill_hides: bool = False
+    """Whether `fill` is below every meaningful score."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,10 +101,10 @@ class Flash(Recipe):
             compute_dtype=options.compute_dtype_unless_fp8,
             implementation=options.implementation,
         )
-        call = _Call(attend, query, key, value, inputs, self.masking)
+        call = _MaskedAttention(attend, query, key, value, inputs, self.masking)
         bias = self._bias(inputs, wide)
         if bias is not None and self.narrow_dtype is not None and self.masking.fill is None:
-            bias = _swallowing_as_in(self.narrow_dtype, bias, min(abs(x) for _, x in self.biases))
+            bias = _absorbing_scores(self.narrow_dtype, bias, min(abs(x) for _, x in self.biases))
         out = call.skipping(bias) if self.masking.fill is None else call.filling(bias, wide)
         return self.result(out.astype(self.result_dtype))
 
@@ -115,7 +116,9 @@ class Flash(Recipe):
 
 
 @dataclasses.dataclass
-class _Call:
+class _MaskedAttention:
+    """Calls `flash_attention` with a mask: by skipping the hidden keys, or by filling in their scores."""
+
     attend: Callable[..., Any]
     query: jax.Array
     key: jax.Array
@@ -128,7 +131,7 @@ class _Call:
         seen, empty_rows = self.masking.visibility, self.masking.empty_rows
         is_one_row = (seen.low, seen.high) == (None, None) and not (seen.segments or seen.by_row)
         if empty_rows == "mean" and is_one_row and self._type_of(self.masking.condition).shape[-2] == 1:
-            return self._with_rows_alike()
+            return self._with_one_mask_for_all_queries()
         may_be_empty = empty_rows in ("mean", "nan") and (seen.may_hide_rows or bias is not None)
         out = self.attend(
             self.query, self.key, self.value, bias, return_residual=may_be_empty, **self._masks()
@@ -148,7 +151,7 @@ class _Call:
             filler = filler.reshape(*mean.shape[:-2], *out.shape[-2:])
         return jnp.where(functools.reduce(jnp.logical_or, empties), filler, out)
 
-    def _with_rows_alike(self) -> jax.Array:
+    def _with_one_mask_for_all_queries(self) -> jax.Array:
         """A zero query that sees every key gets the mean of the values, with no second pass over a cache."""
         seen = self.masking.visibility
         visible = self._dense(self.masking.condition)
@@ -218,7 +221,7 @@ class _Call:
         if (length := self.masking.visibility.length) is None:
             return None
         number, extra = length
-        return jnp.clip(self.inputs[number][..., 0, 0, 0], -2 * FARTHEST, 2 * FARTHEST) + extra
+        return jnp.clip(self.inputs[number][..., 0, 0, 0], -2 * LARGEST_OFFSET, 2 * LARGEST_OFFSET) + extra
 
     def _dense(self, condition: Expression) -> jax.Array:
         """It has size 1 along each axis that it does not depend on."""
@@ -253,17 +256,17 @@ class _Call:
         return is_visible
 
 
-def _swallowing_as_in(dtype: np.dtype, bias: jax.Array, factor: float) -> jax.Array:
-    """Beside a bias such as -1e4, 16-bit scores vanish, which decides a row that sees no key.
+def _absorbing_scores(dtype: np.dtype, bias: jax.Array, factor: float) -> jax.Array:
+    """Adding a bias such as -1e4 rounds 16-bit scores away, so a row that sees no key gets equal weights.
 
     A kernel's scores are float32, so for the same effect it needs such a bias 65536 times as large.
-    The original may have scaled it by a `factor` after it swallowed them.
+    `factor` is what the original multiplies the sum by afterwards.
     """
     bias = bias if bias.dtype == jnp.bfloat16 else bias.astype(np.float32)
     narrow = jnp.finfo(dtype)
     rounded = lax.reduce_precision(lax.stop_gradient(bias), 8, narrow.nmant)
-    step = HIDING_STEP * min(max(factor, 1 / 8), 1)
-    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded * 2.0**-23 > -HIDING_STEP)
+    step = FILL_SPACING * min(max(factor, 1 / 8), 1)
+    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded * 2.0**-23 > -FILL_SPACING)
     return jnp.where(is_fill, rounded * 2.0**16 + (bias - lax.stop_gradient(bias)), bias)
 
 

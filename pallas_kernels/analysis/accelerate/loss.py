@@ -107,7 +107,7 @@ class CrossEntropy(Product):
 
 
 def after_logarithm(product: Node) -> list[Node]:
-    """What follows from a logarithm of what follows from a product, short of the next product."""
+    """Among the nodes between this product and the next, each `log` and all that depends on one."""
     found, pending = {product}, [product]
     while pending and len(found) < _MOST_STEPS:
         users = {
@@ -208,7 +208,7 @@ class _Sum(_Reader):
             logits, normalizer = difference.operands()
             self.factor = -self.factor
         elif view.value.made_by == "sub":
-            normalizer, picked = map(_plain, view.operands())
+            normalizer, picked = map(_before_moves, view.operands())
             if normalizer.value.made_by == "gather":
                 normalizer, picked, self.factor = picked, normalizer, -self.factor
             if picked.value.made_by != "gather":
@@ -224,7 +224,7 @@ class _Sum(_Reader):
     def _linear_steps(self, view: View) -> tuple[View, Pick | None]:
         """Stops at a step that is not linear in a token's loss, or at a one-hot array."""
         while True:
-            view = _plain(view)
+            view = _before_moves(view)
             name, sides = view.value.made_by, self.sides(view)
             side = sides[0]
             if name == "reduce_sum":
@@ -259,7 +259,8 @@ class _Sum(_Reader):
         return View(source, tuple(dim if place in places else next(kept) for place, dim in enumerate(new)))
 
 
-def _plain(view: View) -> View:
+def _before_moves(view: View) -> View:
+    """Goes back through moves, casts, and gathers that only squeeze an axis."""
     while (view := view.source(is_rounding)).value.node and is_squeeze(view.node):
         source, dims = view.node.inputs[0], (dim for dim in view.dims if dim)
         view = View(source, tuple(next(dims) if size != 1 else () for size in source.shape))

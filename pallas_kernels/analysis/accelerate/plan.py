@@ -1,4 +1,4 @@
-"""Decides which nodes of a program are replaced, and keeps the account that `explain` gives."""
+"""Decides which nodes of a program are replaced, and records the decisions for `explain`."""
 
 import contextlib
 import contextvars
@@ -44,18 +44,18 @@ class Rewrite:
         return f"{self.place}: left {what} alone{times}: {self.reason}"
 
 
-_account: contextvars.ContextVar[list[Rewrite] | None] = contextvars.ContextVar("account", default=None)
+_collected: contextvars.ContextVar[list[Rewrite] | None] = contextvars.ContextVar("rewrites", default=None)
 
 
 @contextlib.contextmanager
-def accounting() -> Iterator[list[Rewrite]]:
+def collecting_rewrites() -> Iterator[list[Rewrite]]:
     """Collects what is decided inside the block."""
     rewrites: list[Rewrite] = []
-    token = _account.set(rewrites)
+    token = _collected.set(rewrites)
     try:
         yield rewrites
     finally:
-        _account.reset(token)
+        _collected.reset(token)
 
 
 class Plan:
@@ -69,55 +69,55 @@ class Plan:
         self._taken: set[Node] = set()
         self._visit(graph, None)
 
-    def _visit(self, graph: Graph, barrier: str | None) -> None:
-        """With a `barrier`, that is the reason to leave everything alone."""
+    def _visit(self, graph: Graph, skip_reason: str | None) -> None:
+        """With a `skip_reason`, nothing in the graph is replaced, and that reason is reported."""
         matrices = ScoreMatrices(graph)
         for found in matrices:
             is_live = found.mix.index >= 0 or (found.scores.index >= 0 and is_differentiated(found.scores))
             if is_live and self._taken.isdisjoint((found.scores, found.mix)):
-                self._try("attention", found.scores, barrier, _once(match_attention, found, matrices))
+                self._try("attention", found.scores, skip_reason, _lazily(match_attention, found, matrices))
                 self._taken |= {found.scores, found.mix}
         products = [node for node in graph.nodes if node.name in PRODUCTS]
         for node in products:
             if node not in self._taken and matrices.has_softmax(node) and after_logarithm(node):
-                self._try("loss", node, barrier, _once(match_loss, node))
-        # A gate's activated product takes the other one with it, whichever comes first.
+                self._try("loss", node, skip_reason, _lazily(match_loss, node))
+        # In `act(x @ w) * (x @ up)`, match the activated product first, so that it can fuse the other.
         for node in products:
             if node not in self._taken and node.name == "dot_general" and is_gate(node, self._taken):
-                self._product(node, barrier)
+                self._product(node, skip_reason)
         for node in products:
             if node not in self._taken:
-                self._product(node, barrier)
+                self._product(node, skip_reason)
         for node in graph.nodes:
             if is_cudnn_attention(node):
-                self._try("attention", node, barrier, _once(match_cudnn, node))
+                self._try("attention", node, skip_reason, _lazily(match_cudnn, node))
             else:
                 for body in node.bodies:
-                    self._visit(body, barrier or _barrier(node))
+                    self._visit(body, skip_reason or _skip_reason(node))
 
-    def _product(self, node: Node, barrier: str | None) -> None:
+    def _product(self, node: Node, skip_reason: str | None) -> None:
         if node.name == "ragged_dot_general":
-            self._try("ragged product", node, barrier, _once(match_ragged, node))
+            self._try("ragged product", node, skip_reason, _lazily(match_ragged, node))
         else:
             found = match_products(node, self._taken, fuses_activation=not policies.is_kept(node))
-            self._try("product", node, barrier, found)
+            self._try("product", node, skip_reason, found)
         self._taken.add(node)
 
-    def _try(self, kind: str, node: Node, barrier: str | None, matches: Iterable[Match]) -> None:
+    def _try(self, kind: str, node: Node, skip_reason: str | None, matches: Iterable[Match]) -> None:
         """Takes the first match that has no objection."""
         if is_ours(node.equation):
             return
-        description, reason = "", barrier
+        description, reason = "", skip_reason
         try:
-            for match in () if barrier else matches:
+            for match in () if skip_reason else matches:
                 description, reason = match.recipe.describe(), self._judge.objection(match)
                 if reason is None:
                     self._take(match)
                     break
         except MismatchError as error:
             reason = str(error)
-        if (account := _account.get()) is not None:
-            account.append(Rewrite(kind=kind, place=node.place(), description=description, reason=reason))
+        if (rewrites := _collected.get()) is not None:
+            rewrites.append(Rewrite(kind=kind, place=node.place(), description=description, reason=reason))
 
     def _take(self, match: Match) -> None:
         self.matches[match.root] = match
@@ -134,12 +134,12 @@ class Plan:
             graph = owner.graph
 
 
-def _once(match: Callable[..., Match], *args: Any) -> Iterator[Match]:
-    """Matches only when it is asked to."""
+def _lazily(match: Callable[..., Match], *args: Any) -> Iterator[Match]:
+    """Defers the match, so that `_try` catches its `MismatchError`."""
     yield match(*args)
 
 
-def _barrier(node: Node) -> str | None:
+def _skip_reason(node: Node) -> str | None:
     """Why the bodies of a node cannot be rewritten."""
     match node.name:
         case "custom_jvp_call" | "custom_vjp_call":

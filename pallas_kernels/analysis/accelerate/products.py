@@ -213,7 +213,7 @@ def _size(value: Value) -> int:
 
 
 def _up_product(chain: _Chain, gate: Node, taken: Set[Node]) -> tuple[Node, ...]:
-    """The nodes that make the gate's other factor, if that is a like product of the same input."""
+    """The nodes that make the gate's other factor, if that is a product with the same parameters."""
     product, others = chain.nodes[0], [x for x in gate.inputs if x is not chain.end]
     if chain.activation is None or len(others) != 1 or gate.output.dtype != product.output.dtype:
         return ()

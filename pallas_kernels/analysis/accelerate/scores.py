@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.analysis.accelerate.flash import HIDING_STEP, EmptyRows, Masking
+from pallas_kernels.analysis.accelerate.flash import FILL_SPACING, EmptyRows, Masking
 from pallas_kernels.analysis.matching.axes import View, is_rounding, is_widening
 from pallas_kernels.analysis.matching.conditions import Reader, all_of, negated, terms_of
 from pallas_kernels.analysis.matching.expressions import Expression, constant
@@ -35,7 +35,7 @@ class Mask(NamedTuple):
 
 
 def hides(fill: float, dtype: np.dtype) -> bool:
-    return fill * float(jnp.finfo(dtype).eps) <= -HIDING_STEP
+    return fill * float(jnp.finfo(dtype).eps) <= -FILL_SPACING
 
 
 @dataclasses.dataclass

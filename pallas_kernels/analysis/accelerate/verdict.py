@@ -117,7 +117,7 @@ class Judge:
     def _slower(self, recipe: Recipe, problems: Sequence[Problem]) -> str | None:
         for problem in problems:
             if self._options.implementation is not None:
-                # It raises the implementation's refusal.
+                # Raises if the named implementation cannot run it.
                 choose(problem, self._chip, implementation=self._options.implementation)
                 continue
             kernel, *_ = eligible(problem, self._chip)
@@ -131,7 +131,7 @@ class Judge:
         return None
 
     def _refusal(self, problem: Problem) -> str:
-        """That of the kernel which would otherwise be first."""
+        """Why the chip's native kernel cannot run the problem, as the end of a sentence."""
         kernels = [x for x in registry.kernels(problem.operation) if x.backend.runs_on(self._chip)]
         native = (x for x in kernels if x.priority(problem, self._chip) == Priority.NATIVE)
         reasons = (

@@ -161,7 +161,10 @@ def is_widening(node: Node) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The moves that take an array from one grouping of axes to another, as plain numbers."""
+    """Takes an array from one grouping of axes to another, and is hashable.
+
+    It reshapes to `split`, transposes by `order`, broadcasts to `spread`, and reshapes to `shape`.
+    """
 
     split: tuple[int, ...]
     order: tuple[int, ...]

@@ -28,7 +28,8 @@ from pallas_kernels.core.problem import is_symbolic
 QUERY, KEY = Input("query"), Input("key")
 """Positions, in int32. Any other `Input` is the number of an operand."""
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
-FARTHEST = 1 << 28
+LARGEST_OFFSET = 1 << 28
+"""Of a constant added to a position, so that sums of a few cannot overflow int32."""
 _MOST_STEPS = 400
 _OPPOSITES = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
 
@@ -107,15 +108,15 @@ class Reader:
             return None
         if not all(isinstance(x.dtype, np.dtype) for x in node.inputs):
             return None
-        arguments = [self._read(each, _own(starts, each.value)) for each in view.operands()]
-        if (table := _tabulated(node, arguments)) is not None:
+        arguments = [self._read(each, _operand_starts(starts, each.value)) for each in view.operands()]
+        if (table := _by_truth_table(node, arguments)) is not None:
             return table
         if jnp.issubdtype(value.dtype, jnp.inexact):
             return None
         typed = (_as_expression(x, each.dtype) for x, each in zip(arguments, node.inputs, strict=True))
         step = Apply(node.name, tuple(typed), value.dtype)
         if step.name in _OPPOSITES and not jnp.issubdtype(node.inputs[0].dtype, jnp.integer):
-            step = Apply("eq", (step, Constant(True, BOOL)), BOOL)  # A NaN keeps it from having an opposite.
+            step = Apply("eq", (step, Constant(True, BOOL)), BOOL)  # With NaN, `~(a < b)` is not `a >= b`.
         return TwoValued(step, False, True) if value.dtype == BOOL else step
 
     def _sliced_move(self, view: View, starts: Sequence[int]) -> _Read | None:
@@ -135,7 +136,7 @@ class Reader:
         return self._read(View(source, dims), [starts[place] if size != 1 else 0 for place, size in pairs])
 
     def _position(self, dim: Dim, start: int, dtype: np.dtype) -> Expression | None:
-        if dtype not in (np.int32, np.int64) or abs(start) > FARTHEST:
+        if dtype not in (np.int32, np.int64) or abs(start) > LARGEST_OFFSET:
             return None
         if not dim:
             return Constant(start, dtype)
@@ -212,13 +213,13 @@ def _find_pattern(array: np.ndarray) -> _Count | _Diagonals | None:
     return _Diagonals(low, high, (others[0] if len(others) else inside).item(), inside.item())
 
 
-def _own(starts: Sequence[int] | None, operand: Value) -> list[int] | None:
+def _operand_starts(starts: Sequence[int] | None, operand: Value) -> list[int] | None:
     if starts is None:
         return None
     return [start if size != 1 else 0 for start, size in zip(starts, operand.shape, strict=False)]
 
 
-def _tabulated(node: Node, arguments: Sequence[_Read]) -> _Read | None:
+def _by_truth_table(node: Node, arguments: Sequence[_Read]) -> _Read | None:
     """Tries the primitive on every case of its arguments, and finds the condition that its result follows."""
     if not all(isinstance(each, Constant | TwoValued) for each in arguments):
         return None
@@ -290,7 +291,7 @@ def operands_of(expression: Expression) -> list[int]:
 
 
 def band(low: int | None, high: int | None) -> Expression:
-    """The key's position less the query's is within these bounds."""
+    """The condition `low <= key - query <= high`, on positions."""
     distance = Apply("sub", (KEY, QUERY), INT32)
     limits = [(name, limit) for name, limit in (("ge", low), ("le", high)) if limit is not None]
     return all_of([Apply(name, (distance, Constant(limit, INT32)), BOOL) for name, limit in limits])

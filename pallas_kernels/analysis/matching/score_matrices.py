@@ -12,7 +12,7 @@ _RESIZINGS = ("slice", "pad", "concatenate")
 
 @dataclasses.dataclass(frozen=True)
 class _Trail:
-    """How a value comes from a product, one element from one element."""
+    """The product that a value is computed from element by element, and the primitives in between."""
 
     product: Node
     steps: frozenset[str] = frozenset()

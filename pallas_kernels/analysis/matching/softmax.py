@@ -18,10 +18,10 @@ class Softmax(NamedTuple):
 
 def match_softmax(weights: View, axis: Dim) -> Softmax:
     """`weights` is made by a `div`."""
-    exponentials, total = (each.source(is_rounding) for each in weights.operands())
+    exponentials, row_sum = (each.source(is_rounding) for each in weights.operands())
     if exponentials.value.made_by != "exp":
         raise MismatchError(unknown_step(exponentials, "inside the softmax"))
-    summed, where = reduced(total, "reduce_sum", axis).source(is_rounding), None
+    summed, where = reduced(row_sum, "reduce_sum", axis).source(is_rounding), None
     if summed.value.made_by == "select_n" and constant(summed.operand(1).value) == 0:
         where, _, summed = summed.operands()
     if not is_same(summed, exponentials):
@@ -36,10 +36,10 @@ def without_shift(exponent: View, axis: Dim) -> tuple[View, View | None]:
     if difference.value.made_by != "sub":
         return exponent, None
     x, shift = difference.operands()
-    top = _maximum(shift)
-    if top.value.made_by != "reduce_max":
+    row_max = _maximum(shift)
+    if row_max.value.made_by != "reduce_max":
         return exponent, None
-    if not is_same(reduced(top, "reduce_max", axis), x):
+    if not is_same(reduced(row_max, "reduce_max", axis), x):
         raise MismatchError("its softmax subtracts the maximum of something else")
     return x, shift
 
@@ -102,8 +102,8 @@ def match_log_sum_exp(view: View, axis: Dim) -> View:
         return x
     if view.value.made_by != "log":
         raise MismatchError(unknown_step(view, "where a log-sum-exp should be"))
-    total = view.operand().source(lambda node: is_rounding(node) or node.name == "abs")
-    exponentials = reduced(total, "reduce_sum", axis).source(is_rounding)
+    row_sum = view.operand().source(lambda node: is_rounding(node) or node.name == "abs")
+    exponentials = reduced(row_sum, "reduce_sum", axis).source(is_rounding)
     if exponentials.value.made_by != "exp":
         raise MismatchError(unknown_step(exponentials, "inside the softmax"))
     return exponentials.operand()

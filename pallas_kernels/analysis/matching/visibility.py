@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.analysis.matching.axes import View, atoms, size_of
-from pallas_kernels.analysis.matching.conditions import FARTHEST, KEY, QUERY, Reader, operands_of, terms_of
+from pallas_kernels.analysis.matching.conditions import (
+    KEY,
+    LARGEST_OFFSET,
+    QUERY,
+    Reader,
+    operands_of,
+    terms_of,
+)
 from pallas_kernels.analysis.matching.expressions import Apply, Constant, Expression, Input, inputs_of
 
 
@@ -107,7 +114,7 @@ def _as_bound(term: Expression, reader: Reader) -> tuple[dict[Input, int], int] 
         match each:
             case Constant(value):
                 weights[None] += sign * value
-                return abs(value) <= FARTHEST
+                return abs(value) <= LARGEST_OFFSET
             case Input():
                 weights[each] += sign
                 return True
@@ -122,7 +129,7 @@ def _as_bound(term: Expression, reader: Reader) -> tuple[dict[Input, int], int] 
     if not (add(smaller, 1) and add(larger, -1)):
         return None
     limit = -weights.pop(None, 0) - (term.name[1] == "t")
-    if abs(limit) > FARTHEST:
+    if abs(limit) > LARGEST_OFFSET:
         return None
     return {each: weight for each, weight in weights.items() if each and weight}, limit
 

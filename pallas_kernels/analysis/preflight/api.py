@@ -68,7 +68,7 @@ def preflight_gemm(
     level = read_precision(canonical_precision(precision))
     product = Product(m=int(m), n=int(n), k=int(k), dtype=_dtype(dtype), precision=level)
     place = f"m={m} n={n} k={k}"
-    return rules.gathered((finding, place, 1) for finding in rules.of_product(product, target_chip(chip)))
+    return rules.ranked((finding, place, 1) for finding in rules.of_product(product, target_chip(chip)))
 
 
 def _dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -26,4 +26,4 @@ def check_model(model: Model, tokens: int, chip: Chip, file: str) -> tuple[list[
         place = f"{file}, {linear.name} ({', '.join(linear.settings)})"
         findings += [(finding, place, count) for finding in rules.of_product(product, chip)]
         total += count * costs.microseconds(product, chip)
-    return rules.gathered(findings), total
+    return rules.ranked(findings), total

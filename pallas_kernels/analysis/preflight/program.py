@@ -68,6 +68,7 @@ class Walk:
         self._matrices: dict[int, ScoreMatrix] = {}
         """By the identity of either product's equation."""
         self._readers: dict[Any, list[tuple[Product, _Site, object]]] = collections.defaultdict(list)
+        """Products that share a left factor and could be joined, each with the identity of its weights."""
 
     def findings(self, jaxpr: core.Jaxpr, name: str) -> list[Finding]:
         """`name` is the place of a product that no line can be found for."""
@@ -81,7 +82,7 @@ class Walk:
             distinct = list({weights: (product, site) for product, site, weights in readers}.values())
             if len(distinct) > 1:
                 self._add([rules.of_shared_input([each for each, _ in distinct], self._chip)], distinct[0][1])
-        return rules.gathered(self._findings)
+        return rules.ranked(self._findings)
 
     def _add(self, findings: Iterable[Finding], site: _Site) -> None:
         self._findings += [(finding, site.place, site.count) for finding in findings]

@@ -44,7 +44,7 @@ def roughly(microseconds: float) -> str:
     return f"about {microseconds:,.0f} µs" if microseconds >= 1 else "under 1 µs"
 
 
-def gathered(findings: Iterable[tuple[Finding, str, int]]) -> list[Finding]:
+def ranked(findings: Iterable[tuple[Finding, str, int]]) -> list[Finding]:
     """Worst first, from findings with their places and counts. Repeats at one place add up."""
     counts: dict[Finding, int] = {}
     for finding, place, count in findings:

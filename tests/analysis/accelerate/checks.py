@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from pallas_kernels.analysis.accelerate.plan import accounting
+from pallas_kernels.analysis.accelerate.plan import collecting_rewrites
 from pallas_kernels.core.chip import named
 
 
@@ -21,7 +21,7 @@ def array(*shape, dtype="bfloat16"):
 
 
 def rewrites(fn, *args, **options):
-    with accounting() as found:
+    with collecting_rewrites() as found:
         jax.eval_shape(pk.accelerate(fn, **options), *args)
     return found
 
@@ -50,8 +50,8 @@ def with_gradients(fn):
 
 
 def check(fn, *args, tolerance=2e-5, implementation="xla", **options):
-    """Returns the account. A NaN must stay in a result, but not in a gradient."""
-    with accounting() as found:
+    """Returns the rewrites. A NaN must stay in a result, but not in a gradient."""
+    with collecting_rewrites() as found:
         got = with_gradients(pk.accelerate(fn, implementation=implementation, **options))(*args)
     want = with_gradients(fn)(*args)
     for is_gradient in (False, True):
