@@ -16,7 +16,9 @@ _SORTED_BY_JAX = (dict, collections.defaultdict)
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda x: False) -> tuple[list[Any], Rebuild]:
     if type(tree) in _SORTED_BY_JAX:
         keys, (leaves, rebuild_values) = list(tree), flatten(list(tree.values()), is_leaf)
-        make = dict if type(tree) is dict else functools.partial(type(tree), tree.default_factory)
+        make: Any = dict
+        if isinstance(tree, collections.defaultdict):
+            make = functools.partial(collections.defaultdict, tree.default_factory)
         return leaves, lambda new: make(zip(keys, rebuild_values(new), strict=True))
     children, structure = jax.tree.flatten(tree, lambda x: type(x) in _SORTED_BY_JAX or is_leaf(x))
     leaves, rebuilds = [], []
@@ -24,4 +26,4 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda x: False) -> tupl
         found, rebuild = flatten(child, is_leaf) if type(child) in _SORTED_BY_JAX else ([child], next)
         leaves += found
         rebuilds.append(rebuild)
-    return leaves, lambda new: structure.unflatten([each(new) for each in rebuilds])
+    return leaves, lambda new: jax.tree.unflatten(structure, [each(new) for each in rebuilds])
