@@ -31,6 +31,8 @@ FILL_SPACING = 32
 """A fill hides a score if floats of its size are this far apart. Real scores are never that coarse."""
 _HIDDEN = 2.0**126
 """In a bias, it marks a score that the mask replaces."""
+_LOWEST_ENLARGED = -(2.0**120)
+"""An enlarged bias stays finite, and above a dtype's lowest number."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -260,14 +262,16 @@ def _absorbing_scores(dtype: np.dtype, bias: jax.Array, factor: float) -> jax.Ar
     """Adding a bias such as -1e4 rounds 16-bit scores away, so a row that sees no key gets equal weights.
 
     A kernel's scores are float32, so for the same effect it needs such a bias 65536 times as large.
+    Lower biases are enlarged too, or -1e4 could sink below a mask's -1e9 and show what that hides.
     `factor` is what the original multiplies the sum by afterwards.
     """
     bias = bias if bias.dtype == jnp.bfloat16 else bias.astype(np.float32)
     narrow = jnp.finfo(dtype)
     rounded = lax.reduce_precision(lax.stop_gradient(bias), 8, narrow.nmant)
     step = FILL_SPACING * min(max(factor, 1 / 8), 1)
-    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded * 2.0**-23 > -FILL_SPACING)
-    return jnp.where(is_fill, rounded * 2.0**16 + (bias - lax.stop_gradient(bias)), bias)
+    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded > _LOWEST_ENLARGED)
+    enlarged = jnp.maximum(rounded * 2.0**16, _LOWEST_ENLARGED)
+    return jnp.where(is_fill, enlarged + (bias - lax.stop_gradient(bias)), bias)
 
 
 def _has_no_weights(log_sum_exp: jax.Array) -> jax.Array:

@@ -49,13 +49,15 @@ class Scores:
     """With their exponents."""
     terms: list[Bias | Mask] = dataclasses.field(default_factory=list)
     narrow_dtype: np.dtype | None = None
-    """Set if the scores are rounded to 16 bits with a bias in them."""
+    """Set if the scores are rounded to 16 bits with all their biases in them."""
 
     def apply(self, step: View, side: int) -> None:
         """The scores are input `side` of the primitive that makes `step`."""
         name, dtype = step.node.name, step.value.dtype
         if dtype.itemsize == 2 and (self.terms or name in ("add", "sub")):
             self.narrow_dtype = dtype
+        elif name in ("add", "sub"):
+            self.narrow_dtype = None
         if is_rounding(step.node):
             self._change_fills(1.0, dtype)
         elif name == "mul" or (name, side) == ("div", 0):

@@ -129,6 +129,35 @@ def test_it_swallows_another_bias_too(is_read_as_mask):
     assert replaced(check(fn, *(jnp.asarray(x, "bfloat16") for x in arrays), tolerance=3e-2), "attention")
 
 
+@pytest.mark.parametrize("narrow_step", ["bias", "mask"])
+def test_a_fill_added_after_widening_swallows_no_scores(narrow_step):
+    def fn(query, key, value, learned, padding):
+        def change(x):
+            x = (
+                x + learned
+                if narrow_step == "bias"
+                else jnp.where(np.tri(LENGTH, dtype=bool), x, -np.inf) / 2
+            )
+            return x.astype("float32") + padding
+
+        return by_hand(query, key, value, change)
+
+    padding = np.where(np.arange(LENGTH) < LENGTHS[:, None, None, None], 0, -1e4).astype("float32")
+    arrays = (jnp.asarray(x, "bfloat16") for x in (*QKV, *normal((1, 1, LENGTH, LENGTH))))
+    assert replaced(check(fn, *arrays, padding, tolerance=3e-2), "attention")
+
+
+@pytest.mark.parametrize("later", [-1e9, float(jnp.finfo("bfloat16").min)])
+def test_a_narrow_padding_fill_stays_above_a_lower_causal_fill(later):
+    def fn(query, key, value, padding):
+        causal = jnp.where(np.tri(LENGTH, dtype=bool), 0, later).astype(padding.dtype)
+        return by_hand(query, key, value, lambda x: x + padding + causal)
+
+    padding = np.where(np.arange(LENGTH) < LENGTHS[:, None, None, None], -3e4, 0)
+    arrays = (jnp.asarray(x, "bfloat16") for x in (*QKV, padding))
+    assert replaced(check(fn, *arrays, tolerance=3e-2), "attention")
+
+
 def test_decoding_reads_only_the_filled_part_of_a_cache():
     query, key, value = normal((2, 1, 4, 8), (2, 32, 2, 8), (2, 32, 2, 8))
 
