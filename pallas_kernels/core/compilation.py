@@ -4,10 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
+from typing import Any
 
 import jax
 
-from pallas_kernels.core.problem import Problem
+from pallas_kernels.core.problem import Problem, is_symbolic
 
 NO_AUTOTUNING: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 """Keeps XLA off the GPU while it compiles, where others may be timing."""
@@ -20,11 +21,11 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def plain_settings(problem: Problem) -> Iterator[None]:
-    """JAX's default promotion rules, with x64 only for 64-bit operands: it would widen a kernel's indices."""
-    specs = (*problem.inputs.values(), *problem.outputs.values())
+def plain_settings(problem: Problem, mapped_shape: tuple[Any, ...] = ()) -> Iterator[None]:
+    """JAX's default promotion rules, with x64 only where it is needed: it would widen a kernel's indices."""
+    has_int64_sizes = jax.enable_x64.value and (problem.is_symbolic or is_symbolic(*mapped_shape))
     with (
-        jax.enable_x64(any(x.dtype.name in ("float64", "int64", "uint64", "complex128") for x in specs)),
+        jax.enable_x64(problem.needs_x64 or has_int64_sizes),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):

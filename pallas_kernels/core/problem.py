@@ -153,6 +153,11 @@ class Problem(abc.ABC):
         return None
 
     @property
+    def needs_x64(self) -> bool:
+        specs = (*self.inputs.values(), *self.outputs.values())
+        return any(x.dtype.name in ("float64", "int64", "uint64", "complex128") for x in specs)
+
+    @property
     def is_reproducible(self) -> bool:
         """Whether the user asked for that. Tuning then moves no pass of a pair to another implementation."""
         return False

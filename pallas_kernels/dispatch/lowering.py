@@ -82,7 +82,7 @@ def _lower_without_explicit_axes(
         if call.backend is None and chip.kind and chip.platform != "cpu":
             warn_once(f"{call.problem.operation} falls back to the slower {XLA.name!r}: {unsupported_reason}")
         call = dataclasses.replace(call, backend=XLA)
-    with plain_settings(call.problem):
+    with plain_settings(call.problem, call.mapped_shape(ctx.avals_in)):
         run = _on_one_device if call.recorder is None else _recorded
         return _emit(ctx, functools.partial(run, call, chip), values)
 

@@ -101,6 +101,15 @@ def test_values_and_gradients(name):
     assert_close(got, jax.jit(with_gradients(plain or ours))(*args))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("matmul", "vmap"))) for name in CALLS],
+)
+def test_in_x64_mode(name):
+    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+        test_values_and_gradients(name)
+
+
 @pytest.mark.slow
 def test_one_saved_export_serves_every_platform_and_size_with_its_gradient():
     saved = exported(lambda x: causal(x, x, x), "b,t,2,8", platforms=("cpu", "cuda", "rocm", "tpu"))
