@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch.registry import check_implementation
-from pallas_kernels.ops.attention import arguments, gradients
+from pallas_kernels.ops.attention import arguments, gradients, lookups
 from pallas_kernels.ops.attention.cache_arguments import CachedCall
 from pallas_kernels.ops.attention.problem import AttentionProblem
 
@@ -114,6 +114,8 @@ def complete(
 
     if problem.batch * problem.heads * problem.queries * problem.keys == 0:
         return call.results(*_without_scores(problem, inputs))
+    if problem.mask_mod and problem.mask_mod.is_wide:  # Its operands would make the kernels' indices 64-bit.
+        problem, inputs = lookups.with_dense_mask(problem, inputs)
     return call.results(*gradients.attend(problem, inputs, implementation, config))
 
 

@@ -1,6 +1,7 @@
 """Checks the arguments of `flash_attention`, and brings them into the form that `problem.py` describes."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.core.mesh import left_to_compiler
 from pallas_kernels.core.precision import canonical_precision, checked_compute_dtype, name_of, sum_dtype
 from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands, is_symbolic
 from pallas_kernels.dispatch.sharding import gathered
@@ -104,10 +106,9 @@ class AttentionCall:
     def set_bias(self, bias: Any) -> None:
         if bias is not None:
             bias = array("bias", bias, jnp.number, "Pass a bool array as mask.")
-            is_usable = jnp.issubdtype(bias.dtype, jnp.floating) and bias.dtype.itemsize > 1
-            self.inputs["bias"] = self._per_score(
-                "bias", bias if is_usable else bias.astype(self.score_dtype)
-            )
+            if bias.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+                bias = bias.astype(self.score_dtype)
+            self.inputs["bias"] = self._per_score("bias", bias)
 
     def set_mask(self, mask: Any) -> None:
         if mask is not None:
@@ -145,7 +146,8 @@ class AttentionCall:
                 lengths = self._per_batch(name, positions(name, lengths))
                 self.inputs[operand] = clip(lengths, 0, size)[:, None, None, None]
 
-    def set_segments(self, query_ids: Any, key_ids: Any) -> None:
+    def set_segments(self, query_ids: Any, key_ids: Any, ring: str | tuple[str, ...] = ()) -> None:
+        """`ring` is the mesh axis along which other devices have the rest of the sequence."""
         if query_ids is None:
             if key_ids is not None:
                 raise ValueError(
@@ -157,12 +159,26 @@ class AttentionCall:
                 f"With {self.queries} queries and {self.keys} keys, segment_ids cannot serve both."
                 " Pass key_value_segment_ids too."
             )
-        of_queries = self._per_batch("segment_ids", query_ids, self.queries)
-        of_keys = (
-            of_queries if key_ids is None else self._per_batch("key_value_segment_ids", key_ids, self.keys)
-        )
+        of_queries = self._ids("segment_ids", query_ids, self.queries)
+        of_keys = of_queries if key_ids is None else self._ids("key_value_segment_ids", key_ids, self.keys)
+        if 8 in (of_queries.itemsize, of_keys.itemsize):  # Kernels compare 32 bits.
+            every = lax.all_gather(of_keys, ring, axis=1, tiled=True) if ring else of_keys
+            of_queries, of_keys = (
+                left_to_compiler(_ranks, jax.typeof(ids).sharding, ids, every)
+                for ids in (of_queries, of_keys)
+            )
         self.inputs["query_segments"] = of_queries.astype(jnp.int32)[:, None, :, None]
         self.inputs["key_segments"] = of_keys.astype(jnp.int32)[:, None, None, :]
+
+    def _ids(self, name: str, ids: Any, length: int) -> jax.Array:
+        if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(ids.dtype)
+            if (wrapped := ids[ids.astype(narrow) != ids]).size:
+                raise ValueError(
+                    f"{name} holds {wrapped[0]}, which JAX would wrap around to {narrow}. Number the segments"
+                    " from 0, as np.unique(..., return_inverse=True) does, or enable x64."
+                )
+        return self._per_batch(name, ids, length)
 
     def set_offset(self, offset: Any) -> None:
         if isinstance(offset, numbers.Integral) and not isinstance(offset, bool):
@@ -221,6 +237,16 @@ class AttentionCall:
             raise TypeError(f"dropout_rng must be one key from jax.random.key, but got {key!r}.") from error
         self.options["dropout_rate"] = rate
         self.inputs |= {"dropout_seed_0": seeds[..., 0], "dropout_seed_1": seeds[..., 1]}
+
+
+def _ranks(ids: jax.Array, among: jax.Array) -> jax.Array:
+    """Small numbers in the order of the ids. Each id in `among` has one that no other id gets."""
+    ids, among = ids.astype(jnp.int64), among.astype(jnp.int64)
+    if is_symbolic(among.shape[1]):  # `searchsorted` needs its length.
+        own, others = ids[..., None], among[:, None]
+        return (others < own).sum(-1) + (others <= own).sum(-1)
+    search, known = functools.partial(jnp.searchsorted, method="sort"), jnp.sort(among)
+    return jax.vmap(search)(known, ids) + jax.vmap(functools.partial(search, side="right"))(known, ids)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -80,14 +80,20 @@ def hoisted(
 ) -> tuple[AttentionProblem, Arrays]:
     """The problem as a kernel takes it. A `mask_mod` that the kernel cannot evaluate becomes a dense mask."""
     if problem.mask_mod and needs_dense_mask(problem, gathers=gathers):
-        mask = coverage.evaluate_mask_mod(problem, inputs, 0, problem.queries)
-        inputs = {name: x for name, x in inputs.items() if name not in problem.mask_mod.operands}
-        inputs["mask"] = mask & inputs["mask"] if "mask" in inputs else mask
-        problem = dataclasses.replace(problem, mask_mod=None).with_operands(inputs)
+        problem, inputs = with_dense_mask(problem, inputs)
     for field in ("score_mod", "mask_mod"):
         if (mod := getattr(problem, field)) and mod.scalarized:
             problem, inputs = _with_hoisted(problem, inputs, field, gathers)
     return problem, inputs
+
+
+def with_dense_mask(problem: AttentionProblem, inputs: Arrays) -> tuple[AttentionProblem, Arrays]:
+    """In place of the `mask_mod`."""
+    assert problem.mask_mod is not None
+    mask = coverage.evaluate_mask_mod(problem, inputs, 0, problem.queries)
+    inputs = {name: x for name, x in inputs.items() if name not in problem.mask_mod.operands}
+    inputs["mask"] = mask & inputs["mask"] if "mask" in inputs else mask
+    return dataclasses.replace(problem, mask_mod=None).with_operands(inputs), inputs
 
 
 def hoisted_problem(problem: AttentionProblem, *, gathers: bool = False) -> AttentionProblem:

@@ -51,6 +51,8 @@ class Mod:
     """Its value and derivative by the score alone."""
     in_kernel: bool = dataclasses.field(compare=False, repr=False)
     is_gated: bool = dataclasses.field(default=False, repr=False)
+    is_wide: bool = dataclasses.field(default=False, repr=False)
+    """Whether it computes in 64 bits."""
     operand_slopes: ScalarFunction | None = dataclasses.field(default=None, repr=False)
     """Its derivatives by the operands that are floats."""
     scalarized: "Mod | None" = dataclasses.field(default=None, repr=False)

@@ -205,6 +205,10 @@ class AttentionProblem(Problem):
         return self.backward_pass(self.later_gradients) if self.for_gradients else None
 
     @property
+    def needs_x64(self) -> bool:
+        return super().needs_x64 or (self.score_mod is not None and self.score_mod.is_wide)
+
+    @property
     def is_reproducible(self) -> bool:
         return self.reproducible
 

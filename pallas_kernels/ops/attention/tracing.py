@@ -45,7 +45,7 @@ def _trace(
     *score_variable, batch_variable, head_variable, query_variable, key_variable = whole.jaxpr.invars
     per_score = [*score_variable, query_variable, key_variable]
     split = _Split(whole.jaxpr, per_score)
-    is_wide = any(x.dtype == np.float64 for x in score)
+    is_wide = any(x.dtype == np.float64 for x in score) or split.needs_64_bits(rounds_floats=bool(score))
     constants = [gathered(x, range(np.ndim(x))) for x in whole.consts]
 
     def outside(batch_index: jax.Array, head_index: jax.Array) -> list[jax.Array]:
@@ -72,8 +72,8 @@ def _trace(
         operands[f"{name}_{index}"] = lax.expand_dims(value, [i for i, by in enumerate(axes) if by is None])
     tables = [jax.ShapeDtypeStruct(x.shape[4:], x.dtype) for x in operands.values()]
     scalars = [*score, _INDEX, _INDEX, *tables]
-    mod = _build(name, inside, scalars, tuple(operands))
-    if any(table.shape for table in tables):
+    mod = _build(name, inside, scalars, tuple(operands), is_wide=is_wide)
+    if any(table.shape for table in tables) and not is_wide:
         with contextlib.suppress(scalarize.NotScalarError):
             mod = dataclasses.replace(mod, scalarized=_scalarized(name, inside, scalars, tuple(operands)))
     return mod, operands
@@ -131,6 +131,16 @@ class _Split:
         self.crossing = [variable for variable in dict.fromkeys(read) if variable not in known_inside]
         """What the inside reads of the outside's results."""
 
+    def needs_64_bits(self, *, rounds_floats: bool) -> bool:
+        """Whether the user gave the inside such numbers. As ids or timestamps they would not survive a cast.
+
+        Python's own numbers do not count. With `rounds_floats`, nor do single floats, such as a head's slope.
+        """
+        casts = [x for x in self.inside if x.primitive.name == "convert_element_type"]
+        avals: list[Any] = [x.aval for x in (*self.crossing, *(cast.outvars[0] for cast in casts))]
+        wide = (x for x in avals if x.dtype in _NARROWER and not x.weak_type)
+        return any(x.shape or x.dtype != np.float64 or not rounds_floats for x in wide)
+
 
 def _variables(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
@@ -165,12 +175,16 @@ def _build(
     scalars: Sequence[jax.ShapeDtypeStruct],
     operands: tuple[str, ...],
     lookups: tuple[Lookup, ...] = (),
+    *,
+    is_wide: bool = False,
 ) -> Mod:
+    inline = functools.partial(_inline, is_wide=is_wide)
     # A vector of one token is a scalar, which only a mask may be.
     spread = {x.operand for x in lookups if x.by in ("distance", "both") or name == "mask_mod"}
     varies = [True] * (len(scalars) - len(operands)) + [operand in spread for operand in operands]
-    value, with_tangent, with_slope, operand_slopes = _inline(function, scalars), None, None, None
+    value, with_tangent, with_slope, operand_slopes = inline(function, scalars), None, None, None
     reasons = [
+        "computes in 64 bits; cast its arrays to 32" if is_wide else None,
         _unsupported_reason(value, varies),
         *(x.index.unsupported_reason for x in lookups if x.by == "both"),
     ]
@@ -178,11 +192,11 @@ def _build(
     if name == "score_mod":
         floats = floats_among(scalars)
         tangents = [scalars[i] for i in floats]
-        with_tangent = _inline(functools.partial(_jvp, function, len(scalars)), [*scalars, *tangents])
+        with_tangent = inline(functools.partial(_jvp, function, len(scalars)), [*scalars, *tangents])
         if reason is None:
-            with_slope = _inline(jax.value_and_grad(function), scalars)
+            with_slope = inline(jax.value_and_grad(function), scalars)
             reason = _unsupported_reason(with_slope, varies)
-            operand_slopes = _inline(jax.grad(function, floats[1:]), scalars) if floats[1:] else None
+            operand_slopes = inline(jax.grad(function, floats[1:]), scalars) if floats[1:] else None
     reason = reason and f"{name} {reason}"
     return Mod(
         operands,
@@ -193,6 +207,7 @@ def _build(
         not reason,
         operand_slopes=operand_slopes,
         lookups=lookups,
+        is_wide=is_wide,
     )
 
 
@@ -277,10 +292,12 @@ def _unsupported_reason(function: ScalarFunction, varies: Sequence[bool]) -> str
     return function.unsupported_reason or ("is the same for every query and key" if is_uniform else None)
 
 
-def _inline(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct]) -> ScalarFunction:
+def _inline(
+    function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct], *, is_wide: bool = False
+) -> ScalarFunction:
     inlined = (
         ScalarFunction.trace(function, scalars).rewritten(elementwise.bind_without_calls).without_dead_code()
     )
-    if jax.enable_x64.value and scalars[0].dtype != np.float64:
+    if jax.enable_x64.value and not is_wide:
         return inlined.rewritten(_bind_in_32_bits).without_dead_code()
     return inlined

@@ -33,9 +33,7 @@ def flat_auxiliaries(problem: AttentionProblem, inputs: Arrays, blocking: Blocki
     """As `Block.read` takes them: a matrix if it varies along a block's columns, and else a vector."""
 
     def flat(name: str) -> jax.Array:
-        x = inputs[name]
-        if x.dtype == bool or (name == "bias" and x.dtype.itemsize not in (2, 4)):
-            x = x.astype(jnp.int8 if x.dtype == bool else jnp.float32)
+        x = inputs[name].astype(jnp.int8) if inputs[name].dtype == bool else inputs[name]
         if x.shape[_column_axis(blocking)] == 1:
             return x.ravel()
         return x.reshape(-1, x.shape[_KEY_AXIS if x.shape[_KEY_AXIS] > 1 else _QUERY_AXIS])

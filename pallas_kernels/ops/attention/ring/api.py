@@ -66,7 +66,7 @@ def ring_attention(
     call.set_arithmetic(precision, reproducible)
     call.set_scale(scale)
     call.set_soft_cap(logits_soft_cap)
-    call.set_segments(segment_ids, key_value_segment_ids)
+    call.set_segments(segment_ids, key_value_segment_ids, axis_name)
     call.set_offset(jnp.int32(0))  # An unknown offset keeps the limits that hide nothing of one share.
     call.set_reach(is_causal, local_window_size, None)
     call.set_sinks(sinks)

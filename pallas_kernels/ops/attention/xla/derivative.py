@@ -72,7 +72,11 @@ def _cut_known(tiling: Tiling) -> Arrays:
 
 
 def _cut_tangents(tiling: Tiling, tangents: Arrays) -> Arrays:
-    return tiling.cut({name: x.astype(tiling.dtype) for name, x in tangents.items()})
+    return tiling.cut({name: _widened(tiling, x) for name, x in tangents.items()})
+
+
+def _widened(tiling: Tiling, x: jax.Array) -> jax.Array:
+    return x if x.dtype == jnp.float64 else x.astype(tiling.dtype)
 
 
 def _scan(step: Callable[..., Any], first: Any, tangents: Arrays, count: int) -> Any:
@@ -152,7 +156,7 @@ def _terms(tiling: Tiling, block: Block, softmax: Callable[[jax.Array], jax.Arra
     of_dots += [tiling.dots(query, tangents["key"])] if "key" in tangents else []
     of_primals["dots"] = functools.reduce(jnp.add, of_dots) if of_dots else jnp.zeros_like(primals["dots"])
     for name in sorted(tangents.keys() - {*MAIN_OPERANDS, "sinks"}):
-        primals[name], of_primals[name] = block.read(name).astype(tiling.dtype), tangents[name]
+        primals[name], of_primals[name] = _widened(tiling, block.read(name)), tangents[name]
 
     def to_scores(problem: AttentionProblem, block: Block, primals: Arrays) -> jax.Array:
         dtypes = {name: spec.dtype for name, spec in problem.operands}

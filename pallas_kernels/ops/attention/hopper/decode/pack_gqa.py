@@ -45,9 +45,8 @@ def count_packs(problem: AttentionProblem, width: int) -> int:
 
 def flat_auxiliaries(problem: AttentionProblem, inputs: Arrays) -> dict[str, jax.Array]:
     """The auxiliary operands as vectors. Any shape is read in place, with neither padding nor a transpose."""
-    dtypes = {"bool": jnp.int8, "float64": jnp.float32}
     flat = {name: inputs[name].ravel() for name in problem.auxiliary_operands}
-    return {name: x.astype(dtypes.get(x.dtype.name, x.dtype)) for name, x in flat.items()}
+    return {name: x.astype(jnp.int8) if x.dtype == bool else x for name, x in flat.items()}
 
 
 def flat_specs(specs: Specs) -> Specs:
