@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
-from typing import Any
 
 import jax
 
