@@ -19,7 +19,8 @@ type Rules = Mapping[str, Callable[..., jax.Array]]
 
 _RULES: contextvars.ContextVar[Rules] = contextvars.ContextVar("rules")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
-_CALLS_WITH_DERIVATIVE = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+CALL_BODIES = _CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+"""The parameter that holds the body of each kind of call."""
 LOOKUPS = ("dynamic_slice", "gather")
 _RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape")
 _KERNEL_DTYPES = ("bool", "int32", "uint32", "float32")
@@ -153,7 +154,7 @@ def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
     if equation.primitive.name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
         filler: Any = equation.outvars[0].aval
         return [np.zeros(filler.shape, filler.dtype)]
-    body = (_CALLS | _CALLS_WITH_DERIVATIVE).get(equation.primitive.name)
+    body = CALL_BODIES.get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
     return run(equation.params[body], bind_without_calls, *arguments)

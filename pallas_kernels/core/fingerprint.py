@@ -15,17 +15,11 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from pallas_kernels.core.elementwise import CALL_BODIES
 from pallas_kernels.core.scalar_function import ScalarFunction
 
 _VERSIONED = ("pallas_kernels", "jax", "jaxlib")
 """The packages whose classes are known by their names, since the caller adds their source or version."""
-_CALL_BODIES = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
-"""Only the body of these counts. A kernel is given derivatives as functions of their own, and takes none."""
 
 
 class NoFingerprintError(TypeError):
@@ -91,7 +85,8 @@ def _plain_program(program: Any) -> list[Any]:
 
     def step(equation: core.JaxprEqn) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        settings = params[_CALL_BODIES[name]] if name in _CALL_BODIES else params
+        # Only a call's body counts. A kernel is given derivatives as functions of their own, and takes none.
+        settings = params[CALL_BODIES[name]] if name in CALL_BODIES else params
         return [name, _plain(settings), atoms(equation.invars), atoms(equation.outvars)]
 
     constants = [
