@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels.core.notices import warn_once
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch.registry import check_implementation
+from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.ops.attention import arguments, gradients, lookups
 from pallas_kernels.ops.attention.cache_arguments import CachedCall
 from pallas_kernels.ops.attention.problem import AttentionProblem
@@ -115,7 +117,9 @@ def complete(
     if problem.batch * problem.heads * problem.queries * problem.keys == 0:
         return call.results(*_without_scores(problem, inputs))
     if problem.mask_mod and problem.mask_mod.is_wide:  # Its operands would make the kernels' indices 64-bit.
-        problem, inputs = lookups.with_dense_mask(problem, inputs)
+        warn_once(f"{problem.mask_mod.unsupported_reason}. It becomes a dense mask.")
+        offset = {name: gathered(x, [0]) for name, x in inputs.items() if name == "query_offset"}
+        problem, inputs = lookups.with_dense_mask(problem, {**inputs, **offset})
     return call.results(*gradients.attend(problem, inputs, implementation, config))
 
 

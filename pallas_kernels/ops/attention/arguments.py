@@ -159,8 +159,11 @@ class AttentionCall:
                 f"With {self.queries} queries and {self.keys} keys, segment_ids cannot serve both."
                 " Pass key_value_segment_ids too."
             )
-        of_queries = self._ids("segment_ids", query_ids, self.queries)
-        of_keys = of_queries if key_ids is None else self._ids("key_value_segment_ids", key_ids, self.keys)
+        of_queries = self._per_batch("segment_ids", query_ids, self.queries)
+        of_keys = (
+            of_queries if key_ids is None else self._per_batch("key_value_segment_ids", key_ids, self.keys)
+        )
+        _check_no_ids_merge(query_ids, key_ids)
         if 8 in (of_queries.itemsize, of_keys.itemsize):  # Kernels compare 32 bits.
             every = lax.all_gather(of_keys, ring, axis=1, tiled=True) if ring else of_keys
             of_queries, of_keys = (
@@ -169,16 +172,6 @@ class AttentionCall:
             )
         self.inputs["query_segments"] = of_queries.astype(jnp.int32)[:, None, :, None]
         self.inputs["key_segments"] = of_keys.astype(jnp.int32)[:, None, None, :]
-
-    def _ids(self, name: str, ids: Any, length: int) -> jax.Array:
-        if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
-            narrow = jax.dtypes.canonicalize_dtype(ids.dtype)
-            if (wrapped := ids[ids.astype(narrow) != ids]).size:
-                raise ValueError(
-                    f"{name} holds {wrapped[0]}, which JAX would wrap around to {narrow}. Number the segments"
-                    " from 0, as np.unique(..., return_inverse=True) does, or enable x64."
-                )
-        return self._per_batch(name, ids, length)
 
     def set_offset(self, offset: Any) -> None:
         if isinstance(offset, numbers.Integral) and not isinstance(offset, bool):
@@ -237,6 +230,18 @@ class AttentionCall:
             raise TypeError(f"dropout_rng must be one key from jax.random.key, but got {key!r}.") from error
         self.options["dropout_rate"] = rate
         self.inputs |= {"dropout_seed_0": seeds[..., 0], "dropout_seed_1": seeds[..., 1]}
+
+
+def _check_no_ids_merge(*ids: Any) -> None:
+    """Without x64, JAX keeps only the low bits of NumPy's 64-bit integers."""
+    wide = [x.astype(np.int64).ravel() for x in jax.tree.leaves(ids) if isinstance(x, np.ndarray)]
+    if wide and not jax.enable_x64.value:
+        distinct = np.unique(np.concatenate(wide))
+        if np.unique(distinct.astype(np.int32)).size < distinct.size:
+            raise ValueError(
+                "Some segment ids differ only past their 32nd bit, and JAX would make them equal. Number the"
+                " segments from 0, as np.unique(..., return_inverse=True) does, or enable x64."
+            )
 
 
 def _ranks(ids: jax.Array, among: jax.Array) -> jax.Array:

@@ -20,8 +20,11 @@ from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.ops.attention import scalarize
 from pallas_kernels.ops.attention.mods import By, Lookup, Mod, floats_among
+from pallas_kernels.ops.attention.ranges import Ranges
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
+_FURTHEST = 1 << 29
+"""No position is larger, with its offset."""
 _NARROWER = {np.dtype(f"{kind}64"): np.dtype(f"{kind}32") for kind in ("float", "int", "uint")}
 
 
@@ -45,7 +48,7 @@ def _trace(
     *score_variable, batch_variable, head_variable, query_variable, key_variable = whole.jaxpr.invars
     per_score = [*score_variable, query_variable, key_variable]
     split = _Split(whole.jaxpr, per_score)
-    is_wide = any(x.dtype == np.float64 for x in score) or split.needs_64_bits(rounds_floats=bool(score))
+    is_wide = any(x.dtype == np.float64 for x in score) or _needs_64_bits(whole)
     constants = [gathered(x, range(np.ndim(x))) for x in whole.consts]
 
     def outside(batch_index: jax.Array, head_index: jax.Array) -> list[jax.Array]:
@@ -131,15 +134,35 @@ class _Split:
         self.crossing = [variable for variable in dict.fromkeys(read) if variable not in known_inside]
         """What the inside reads of the outside's results."""
 
-    def needs_64_bits(self, *, rounds_floats: bool) -> bool:
-        """Whether the user gave the inside such numbers. As ids or timestamps they would not survive a cast.
 
-        Python's own numbers do not count. With `rounds_floats`, nor do single floats, such as a head's slope.
-        """
-        casts = [x for x in self.inside if x.primitive.name == "convert_element_type"]
-        avals: list[Any] = [x.aval for x in (*self.crossing, *(cast.outvars[0] for cast in casts))]
-        wide = (x for x in avals if x.dtype in _NARROWER and not x.weak_type)
-        return any(x.shape or x.dtype != np.float64 or not rounds_floats for x in wide)
+def _needs_64_bits(whole: core.ClosedJaxpr) -> bool:
+    """Whether 32 bits could change what it computes for each score, as with long ids or timestamps.
+
+    Single floats may be rounded if they are Python's own, or if they meet a float32 score, as a slope does.
+    """
+    if not jax.enable_x64.value:
+        return False
+    flat = ScalarFunction(whole).rewritten(elementwise.bind_without_calls).without_dead_code()
+    *score, batch, head, query, key = flat.jaxpr.invars
+    split = _Split(flat.jaxpr, [*score, query, key])
+    ranges = Ranges(flat.program, dict.fromkeys((batch, head, query, key), (-_FURTHEST, _FURTHEST)))
+
+    def is_wide(atom: Any) -> bool:
+        dtype = atom.aval.dtype
+        if dtype != np.float64:
+            return dtype in _NARROWER and not ranges.fits(atom, _NARROWER[dtype])
+        return atom in split.crossing and bool(atom.aval.shape or not (score or atom.aval.weak_type))
+
+    def widens_data(cast: core.JaxprEqn) -> bool:
+        """From integers that may be larger than any position, to float64 by name."""
+        source: Any = cast.invars[0]
+        is_named = cast.params["new_dtype"] == np.float64 and not cast.params["weak_type"]
+        is_integer = jnp.issubdtype(source.aval.dtype, jnp.integer)
+        return is_named and is_integer and max(map(abs, ranges[source])) > 2 * _FURTHEST
+
+    atoms = (atom for equation in split.inside for atom in (*equation.invars, *equation.outvars))
+    casts = (equation for equation in split.inside if equation.primitive.name == "convert_element_type")
+    return any(map(is_wide, atoms)) or any(map(widens_data, casts))
 
 
 def _variables(atoms: Sequence[Any]) -> list[core.Var]:
@@ -184,7 +207,7 @@ def _build(
     varies = [True] * (len(scalars) - len(operands)) + [operand in spread for operand in operands]
     value, with_tangent, with_slope, operand_slopes = inline(function, scalars), None, None, None
     reasons = [
-        "computes in 64 bits; cast its arrays to 32" if is_wide else None,
+        "needs 64 bits; make its arrays and indices 32-bit" if is_wide else None,
         _unsupported_reason(value, varies),
         *(x.index.unsupported_reason for x in lookups if x.by == "both"),
     ]

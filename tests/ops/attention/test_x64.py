@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.core import elementwise
+from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.ops.attention import tracing
+from pallas_kernels.ops.attention.ranges import Ranges
 from tests.ops.attention import test_mods, test_tables
 from tests.ops.attention.harness import implementations, inputs, jit, normal
 
@@ -78,9 +81,9 @@ def test_ids_of_a_symbolic_length():
 
 def test_without_x64_ids_that_jax_would_wrap_are_refused():
     with jax.enable_x64(False):
-        with pytest.raises(ValueError, match="segment_ids holds -8589934592"):
-            attend(segment_ids=IDS)
-        assert_same(attend(segment_ids=DOCUMENTS.astype(np.int64)), attend(segment_ids=DOCUMENTS))
+        with pytest.raises(ValueError, match="differ only past their 32nd bit"):
+            attend(segment_ids=list(IDS))
+        assert_same(attend(segment_ids=DOCUMENTS + np.int64(3 << 30)), attend(segment_ids=DOCUMENTS))
 
 
 def same_id(batch, head, query, key):
@@ -93,6 +96,16 @@ def last_half_minute(batch, head, query, key):
 
 def last_half_minute_in_floats(batch, head, query, key):
     return abs(jnp.asarray(NANOSECONDS / 1e9)[query] - jnp.asarray(NANOSECONDS / 1e9)[key]) < 30
+
+
+def last_half_minute_in_weak_floats(batch, head, query, key):
+    times = jnp.asarray(NANOSECONDS) / 1e9
+    return abs(times[query] - times[key]) < 29.5
+
+
+def last_half_minute_of_widened_int32(batch, head, query, key):
+    times = jnp.asarray(1_700_000_000 + SECONDS)
+    return abs(times[query].astype(float) - times[key].astype(float)) < 30
 
 
 def unlimited_prefix(batch, head, query, key):
@@ -108,6 +121,8 @@ MASKS = {
     same_id: (DOCUMENTS[:, :, None] == DOCUMENTS[:, None])[:, None],
     last_half_minute: abs(ELAPSED) < 30,
     last_half_minute_in_floats: abs(ELAPSED) < 30,
+    last_half_minute_in_weak_floats: abs(ELAPSED) < 30,
+    last_half_minute_of_widened_int32: abs(ELAPSED) < 30,
     unlimited_prefix: np.stack([CAUSAL, CAUSAL | True])[:, None],
     wide_product: CAUSAL,
 }
@@ -172,6 +187,54 @@ def test_the_gradient_of_a_float64_table_of_times():
 
     found, expected = (jit(jax.grad(each))(times) for each in (with_mod, with_bias))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+NARROW = {
+    "a NumPy window": lambda b, h, q, k: q - k < np.int64(64),
+    "blocks": lambda b, h, q, k: q // np.int64(16) * 16 <= k,
+    "small known ids": lambda b, h, q, k: jnp.asarray(IDS >> 32)[b, q] == jnp.asarray(IDS >> 32)[b, k],
+    "a count": lambda b, h, q, k: k < (jnp.asarray(SECONDS) > 3).sum(),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_64_bit_integers_that_are_known_to_be_small_stay_in_the_kernels(name):
+    assert tracing.trace_mask_mod(NARROW[name], 2, 2)[0].for_kernels.unsupported_reason is None
+
+
+@pytest.mark.slow
+def test_a_wide_mask_mod_with_offsets_on_an_explicit_mesh_axis():
+    arrays, expected = ARRAYS | {"query_offset": np.int32([0, 0])}, attend(segment_ids=DOCUMENTS)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+        function = jax.jit(functools.partial(pk.flash_attention, mask_mod=same_id))
+        assert_same(np.float32(function(**jax.device_put(arrays, jax.P("x")))), expected)
+
+
+OPERATIONS = [jnp.add, jnp.subtract, jnp.multiply, jnp.floor_divide, jnp.remainder, jnp.minimum, jnp.maximum]
+OPERATIONS += [
+    jnp.bitwise_and,
+    jnp.bitwise_xor,
+    lambda x, y: jnp.where(x < y, -x, abs(y)),
+    lambda x, y: x >> 3,
+]
+
+
+def test_ranges_hold_every_value_of_random_programs():
+    random = np.random.default_rng(0)
+    grid = [x.ravel() for x in np.meshgrid(np.arange(-9, 30), np.arange(0, 12))]
+    for _ in range(15):
+        steps = random.integers([len(OPERATIONS), 4, 4], size=(4, 3))
+
+        def program(x, y, steps=steps):
+            values = [x, y, np.int64(7), np.int64(-(2**31))]
+            for operation, left, right in steps:
+                values.insert(0, OPERATIONS[operation](values[left], values[right]))
+            return values[:4]
+
+        flat = ScalarFunction.trace(program, grid).rewritten(elementwise.bind_without_calls).program
+        ranges = Ranges(flat, dict(zip(flat.jaxpr.invars, [(-9, 29), (0, 11)], strict=True)))
+        for variable, values in zip(flat.jaxpr.outvars, jax.device_get(jit(program)(*grid)), strict=True):
+            assert ranges[variable][0] <= values.min() and values.max() <= ranges[variable][1], flat
 
 
 def test_mods_on_32_bit_arrays_stay_in_the_kernels():
