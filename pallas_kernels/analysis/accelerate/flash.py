@@ -31,6 +31,7 @@ FILL_SPACING = 32
 """A fill hides a score if floats of its size are this far apart. Real scores are never that coarse."""
 _HIDDEN = 2.0**126
 """In a bias, it marks a score that the mask replaces."""
+_ENLARGED = 2.0**16
 _LOWEST_ENLARGED = -(2.0**120)
 """An enlarged bias stays finite, and above a dtype's lowest number."""
 
@@ -103,10 +104,13 @@ class Flash(Recipe):
             compute_dtype=options.compute_dtype_unless_fp8,
             implementation=options.implementation,
         )
-        call = _MaskedAttention(attend, query, key, value, inputs, self.masking)
-        bias = self._bias(inputs, wide)
-        if bias is not None and self.narrow_dtype is not None and self.masking.fill is None:
-            bias = _absorbing_scores(self.narrow_dtype, bias, min(abs(x) for _, x in self.biases))
+        bias, masking = self._bias(inputs, wide), self.masking
+        if bias is not None and self.narrow_dtype is not None:
+            highest = _highest_fill(self.narrow_dtype, min(abs(x) for _, x in self.biases))
+            bias = _absorbing_scores(self.narrow_dtype, bias, highest)
+            if masking.fill is not None and _LOWEST_ENLARGED < masking.fill <= highest:
+                masking = dataclasses.replace(masking, fill=max(masking.fill * _ENLARGED, _LOWEST_ENLARGED))
+        call = _MaskedAttention(attend, query, key, value, inputs, masking)
         out = call.skipping(bias) if self.masking.fill is None else call.filling(bias, wide)
         return self.result(out.astype(self.result_dtype))
 
@@ -258,19 +262,21 @@ class _MaskedAttention:
         return is_visible
 
 
-def _absorbing_scores(dtype: np.dtype, bias: jax.Array, factor: float) -> jax.Array:
+def _highest_fill(dtype: np.dtype, factor: float) -> float:
+    """That rounds a score of `dtype` away. `factor` is what the original multiplies the sum by afterwards."""
+    return -FILL_SPACING * min(max(factor, 1 / 8), 1) / float(jnp.finfo(dtype).eps)
+
+
+def _absorbing_scores(dtype: np.dtype, bias: jax.Array, highest_fill: float) -> jax.Array:
     """Adding a bias such as -1e4 rounds 16-bit scores away, so a row that sees no key gets equal weights.
 
     A kernel's scores are float32, so for the same effect it needs such a bias 65536 times as large.
     Lower biases are enlarged too, or -1e4 could sink below a mask's -1e9 and show what that hides.
-    `factor` is what the original multiplies the sum by afterwards.
     """
     bias = bias if bias.dtype == jnp.bfloat16 else bias.astype(np.float32)
-    narrow = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(lax.stop_gradient(bias), 8, narrow.nmant)
-    step = FILL_SPACING * min(max(factor, 1 / 8), 1)
-    is_fill = (rounded * float(narrow.eps) <= -step) & (rounded > _LOWEST_ENLARGED)
-    enlarged = jnp.maximum(rounded * 2.0**16, _LOWEST_ENLARGED)
+    rounded = lax.reduce_precision(lax.stop_gradient(bias), 8, jnp.finfo(dtype).nmant)
+    is_fill = (rounded <= highest_fill) & (rounded > _LOWEST_ENLARGED)
+    enlarged = jnp.maximum(rounded * _ENLARGED, _LOWEST_ENLARGED)
     return jnp.where(is_fill, enlarged + (bias - lax.stop_gradient(bias)), bias)
 
 

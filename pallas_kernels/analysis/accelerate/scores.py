@@ -38,6 +38,11 @@ def hides(fill: float, dtype: np.dtype) -> bool:
     return fill * float(jnp.finfo(dtype).eps) <= -FILL_SPACING
 
 
+def _may_round_away(term: Bias | Mask) -> bool:
+    """Whether adding it may erase a 16-bit score, and not a float32 one."""
+    return isinstance(term, Bias) or (term.as_bias is not None and not hides(term.fill, np.dtype("float32")))
+
+
 @dataclasses.dataclass
 class Scores:
     """Follows the steps from the product to the softmax, in order."""
@@ -50,20 +55,24 @@ class Scores:
     terms: list[Bias | Mask] = dataclasses.field(default_factory=list)
     narrow_dtype: np.dtype | None = None
     """Set if the scores are rounded to 16 bits with all their biases in them."""
+    is_partly_narrow: bool = False
+    """Whether they were rounded with only some. One bias cannot stand for those and for the later ones."""
 
     def apply(self, step: View, side: int) -> None:
         """The scores are input `side` of the primitive that makes `step`."""
         name, dtype = step.node.name, step.value.dtype
         if dtype.itemsize == 2 and (self.terms or name in ("add", "sub")):
-            self.narrow_dtype = dtype
-        elif name in ("add", "sub"):
-            self.narrow_dtype = None
+            self.narrow_dtype, self.is_partly_narrow = dtype, False
         if is_rounding(step.node):
             self._change_fills(1.0, dtype)
         elif name == "mul" or (name, side) == ("div", 0):
             self._scale(step.operand(1 - side), 1 if name == "mul" else -1, dtype)
         elif name == "add" or (name, side) == ("sub", 0):
+            earlier = list(self.terms)
             self.add(Bias(step.operand(1 - side), 1.0 if name == "add" else -1.0), dtype)
+            if dtype.itemsize > 2 and any(isinstance(term, Bias) for term in self.terms[len(earlier) :]):
+                self.is_partly_narrow |= self.narrow_dtype is not None and any(map(_may_round_away, earlier))
+                self.narrow_dtype = None
         elif name == "tanh" and not self.terms and self.factor_in_cap is None:
             self.factor_in_cap, self.factor = self.factor, 1.0
         elif name == "tanh":
@@ -133,6 +142,8 @@ class Scores:
 
         `zeroed_unless` has the conditions of `where`s that set hidden weights to zero.
         """
+        if self.is_partly_narrow:
+            raise MismatchError("a float32 bias follows a 16-bit one, which may round its scores away")
         masks = [term for term in self.terms if isinstance(term, Mask)]
         is_only_masked = len(masks) == len(self.terms) and all(mask.hides for mask in masks)
         whole = self._masking(masks, None)

@@ -144,7 +144,36 @@ def test_a_fill_added_after_widening_swallows_no_scores(narrow_step):
 
     padding = np.where(np.arange(LENGTH) < LENGTHS[:, None, None, None], 0, -1e4).astype("float32")
     arrays = (jnp.asarray(x, "bfloat16") for x in (*QKV, *normal((1, 1, LENGTH, LENGTH))))
-    assert replaced(check(fn, *arrays, padding, tolerance=3e-2), "attention")
+    found = check(fn, *arrays, padding, tolerance=3e-2)
+    assert bool(replaced(found, "attention")) == (narrow_step == "mask")
+
+
+CAUSAL = np.tri(LENGTH, dtype=bool)
+AFTER_A_NARROW_FILL = {
+    "added -inf": lambda x, _: x.astype("float32") + jnp.where(CAUSAL, 0, -np.inf),
+    "added -1e9": lambda x, _: x.astype("float32") + jnp.where(CAUSAL, 0, -1e9),
+    "where": lambda x, _: jnp.where(CAUSAL, x, -1e9),
+    "where in float32": lambda x, _: jnp.where(CAUSAL, x.astype("float32"), -1e9),
+    "where with a higher fill": lambda x, _: jnp.where(CAUSAL, x, -1e4),
+    "a float32 bias": lambda x, bias: x.astype("float32") + bias,
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_NARROW_FILL)
+def test_a_narrow_fill_rounds_scores_away_whatever_follows(name):
+    def fn(query, key, value, padding, bias):
+        return by_hand(query, key, value, lambda x: AFTER_A_NARROW_FILL[name](x + padding, bias))
+
+    padding = np.where(np.arange(LENGTH) < LENGTH - LENGTHS[:, None, None, None], -3e4, 0)
+    arrays = [jnp.asarray(x, "bfloat16") for x in (*QKV, padding)] + list(normal((1, 1, LENGTH, LENGTH)))
+    exact = {"xla_allow_excess_precision": False}  # XLA may otherwise skip a rounding that a cast undoes.
+    got, want = (
+        np.float32(jax.jit(each, compiler_options=exact)(*arrays))
+        for each in (pk.accelerate(fn, implementation="xla"), fn)
+    )
+    np.testing.assert_allclose(got, want, atol=3e-2)
+    found = rewrites(fn, *arrays, implementation="xla")
+    assert bool(replaced(found, "attention")) == (name != "a float32 bias")
 
 
 @pytest.mark.parametrize("later", [-1e9, float(jnp.finfo("bfloat16").min)])
