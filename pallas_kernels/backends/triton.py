@@ -238,12 +238,17 @@ class Multiplier:
             return x
         return ptx("cvt.rna.tf32.f32", x)
 
+    @property
+    def narrowed(self) -> jnp.dtype:
+        """What the algorithm casts its operands to."""
+        narrow = {"BF16_BF16_F32": jnp.bfloat16, "F16_F16_F32": jnp.float16}
+        return jnp.dtype(narrow.get(self.algorithm or "", jnp.float32))
+
     def __call__(self, lhs: jax.Array, rhs: jax.Array, contracted: tuple[int, int] = (1, 0)) -> jax.Array:
         numbers = (((contracted[0],), (contracted[1],)), ((), ()))
         precision: Any = self.algorithm or lax.Precision.DEFAULT
         if self.chip.interpreted:  # A CPU has few of the algorithms.
-            narrow = {"BF16_BF16_F32": jnp.bfloat16, "F16_F16_F32": jnp.float16}.get(self.algorithm or "")
-            lhs, rhs = (x.astype(narrow or x.dtype).astype(jnp.float32) for x in (lhs, rhs))
+            lhs, rhs = (x.astype(self.narrowed).astype(jnp.float32) for x in (lhs, rhs))
             precision = lax.Precision.HIGHEST
         return lax.dot_general(lhs, rhs, numbers, precision, jnp.float32)
 

@@ -8,13 +8,12 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import lookups, visibility
-from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.problem import FEW_QUERIES, AttentionProblem
 from pallas_kernels.ops.attention.tpu import backward, forward
 from pallas_kernels.ops.attention.tpu.grid import table_words
 from pallas_kernels.ops.attention.tpu.layout import Config, Layout
 
 _BLOCKS = (128, 256, 512, 1024)
-_FEW_QUERIES = 16
 _SCORE_SECONDS = 5e-12  # The softmax, on the vector unit.
 
 
@@ -24,7 +23,7 @@ class TpuAttention(Kernel[AttentionProblem, Config]):
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         """A few queries would be padded to 128, and read their keys once for each head of a group."""
-        return Priority.PORTABLE if problem.queries > _FEW_QUERIES else Priority.ON_REQUEST
+        return Priority.PORTABLE if problem.queries > FEW_QUERIES else Priority.ON_REQUEST
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
         if chip.platform != "tpu":

@@ -79,20 +79,14 @@ class SoftmaxLayout(softmax.Layout):
 
     def as_multiplied(self, x: jax.Array) -> jax.Array:
         """Float32 that is rounded as an operand of the products."""
-        return self.rounded(self.multiply.operand(x).astype(jnp.float32), _narrowed(self.multiply))
-
-
-def _narrowed(multiply: Multiplier) -> jnp.dtype:
-    """What a product casts its operands to."""
-    narrow = {"BF16_BF16_F32": jnp.bfloat16, "F16_F16_F32": jnp.float16}
-    return jnp.dtype(narrow.get(multiply.algorithm or "", jnp.float32))
+        return self.rounded(self.multiply.operand(x).astype(jnp.float32), self.multiply.narrowed)
 
 
 def rounded(multiply: Multiplier, x: jax.Array) -> jax.Array:
     """In plain JAX, what a product keeps of an operand."""
     if multiply.algorithm == "TF32_TF32_F32":
         return to_tf32(x)
-    return x if x.itemsize == 2 else softmax.ArrayLayout().rounded(x, _narrowed(multiply))
+    return x if x.itemsize == 2 else softmax.ArrayLayout().rounded(x, multiply.narrowed)
 
 
 @dataclasses.dataclass(frozen=True)
