@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -170,6 +171,8 @@ def _checked_objective(soft_cap: Any, z_loss: Any, smoothing: Any) -> Objective:
     def number(name: str, value: Any, highest: float, bounds: str) -> float:
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"{name} must be a Python number, not a traced value.")
+        if not isinstance(value, str) and (not hasattr(value, "__float__") or np.size(value) != 1):
+            raise TypeError(f"{name} must be one number {bounds}, got {value!r}.")
         if isinstance(value, bool | str) or not 0 <= float(value) <= highest or math.isinf(value):
             raise ValueError(f"{name} must be a finite number {bounds}, got {value!r}.")
         return float(value)

@@ -162,9 +162,13 @@ class _Loop:
 
     def _cotangent_scale(self) -> jax.Array | float:
         """A power of two that keeps the logits' gradient, or its factors, within the range of 16 bits."""
-        if self.problem.inputs["x"].dtype.itemsize != 2 or not self.problem.gradients:
+        dtype = self.problem.inputs["x"].dtype
+        if dtype.itemsize != 2 or not self.problem.gradients:
             return 1.0
-        sizes = sum(abs(x) for name, x in self.inputs.items() if name.startswith("d_"))
+        cotangents = (x for name, x in self.inputs.items() if name.startswith("d_"))
+        if dtype == jnp.float16:  # One token's NaN would leave all unscaled, which only bfloat16 can bear.
+            cotangents = (jnp.where(jnp.isfinite(x), x, 0) for x in cotangents)
+        sizes = sum(map(abs, cotangents))
         return jnp.ldexp(_FLOAT16_PEAK, -jnp.clip(jnp.frexp(jnp.max(sizes))[1], -100, 100))
 
     def _chunk(self, sums: _Sums, rows: Arrays) -> tuple[_Sums, dict[str, jax.Array]]:

@@ -8,7 +8,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
 from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, head
-from tests.support.comparing import normal
+from tests.support.comparing import assert_close, normal
 from tests.support.products import IMPLEMENTATIONS, hopper_tile, named
 
 EVERYTHING = {"logits_soft_cap": 9.0, "z_loss": 1e-2, "label_smoothing": 0.1}
@@ -129,3 +129,26 @@ def test_an_uncounted_row_of_very_low_logits_stays_out_of_a_second_pass():
     x[5, 1:] *= 60  # Its log-sum-exp is far from the guess.
     assert labels[0] < 0 <= labels[5]
     assert_accurate(x, w, labels)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [
+        named(name, dtype, slow=(name, dtype) != ("xla", F16))
+        for name in IMPLEMENTATIONS
+        for dtype in (F16, BF16)
+        if name != "tpu"
+    ],
+)
+def test_one_tokens_cotangent_that_is_not_finite_leaves_the_others_alone(implementation, dtype):
+    x, w, labels = head((6,), 16, 50, dtype)
+    labels = np.where(np.arange(6) < 2, -1, labels)
+
+    @jax.jit
+    def gradients(cotangent):
+        options = {"reduction": "none", "implementation": implementation}
+        return jax.vjp(lambda x, w: pk.linear_cross_entropy(x, w, labels, **options), x, w)[1](cotangent)
+
+    wanted = gradients(np.float32([0, 0, 512, 512, 512, 512]))
+    assert_close(gradients(np.float32([np.nan, np.inf, 512, 512, 512, 512])), wanted, 0)
+    assert_close(gradients(np.float32([0, 0, np.nan, 512, 512, 512]))[0][3:], wanted[0][3:], 0)
