@@ -179,6 +179,8 @@ def gradient_dtype(problem: MatmulProblem) -> jnp.dtype:
         return jnp.dtype(jnp.bfloat16) if problem.computes_in_float8 else problem.compute_dtype
     # Rounding a float32 cotangent would show wherever its terms cancel, as those of a cross entropy do.
     may_narrow = problem.kept_dtype == jnp.bfloat16 and problem.precision_name == "BF16_BF16_F32"
+    if {problem.dtype.name, problem.out_dtype.name} == {"float16", "bfloat16"} and not may_narrow:
+        return jnp.dtype(jnp.float32)  # Neither holds the other.
     is_wider = problem.out_dtype.itemsize > problem.kept_dtype.itemsize
     return problem.out_dtype if is_wider and not may_narrow else problem.kept_dtype
 
@@ -270,8 +272,8 @@ def in_two_parts(
     """
     narrow = {name: x for name, x in inputs.items() if name != "residual"}
     narrow |= {name: inputs[name].astype(jnp.bfloat16) for name in ("lhs", "rhs") if not problem.block(name)}
-    problem = dataclasses.replace(problem, out_dtype=inputs[wide].dtype).with_operands(narrow)
-    parts = (x.astype(jnp.bfloat16) for x in _split(inputs[wide]))
+    problem = dataclasses.replace(problem, out_dtype=jnp.dtype(jnp.float32)).with_operands(narrow)
+    parts = (x.astype(jnp.bfloat16) for x in _split(inputs[wide].astype(jnp.float32)))
     first, second = (product(problem, narrow | {wide: x}) for x in parts)
     return first + second
 

@@ -122,6 +122,26 @@ def test_values_and_gradients(name, implementation):
     assert_accurate(CASES[name](), gradients=True, implementation=implementation)
 
 
+@pytest.mark.parametrize("form", ["dense", "forward mode", "ragged", "ragged forward mode"])
+@pytest.mark.parametrize(
+    ("dtype", "result", "cotangent"),
+    [(F16, BF16, (2.0**-30, 0)), (BF16, F16, (1 + 2**-10, -1))],
+    ids=["range", "digits"],
+)
+def test_a_cotangent_in_the_other_16_bit_dtype_is_not_rounded(dtype, result, cotangent, form):
+    x, options = np.full((2, 1), 2**13, dtype), {"forward_mode": "forward" in form}
+
+    def product(w):
+        if "ragged" in form:
+            return pk.ragged_dot(x, w[None], np.int32([2]), None, result, **options)
+        return pk.matmul(x, w, preferred_element_type=result, **options)
+
+    gradient = jax.jit(lambda w, d_out: jax.vjp(product, w)[1](d_out)[0])
+    assert gradient(np.ones((1, 1), dtype), np.array(cotangent, result)[:, None]).item() == 2**13 * sum(
+        cotangent
+    )
+
+
 def test_float16_parts_of_a_split_sum_do_not_overflow_ahead_of_the_epilogue():
     mesh = jax.make_mesh((2,), ("k",), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh):
