@@ -95,7 +95,15 @@ def trace_activation(
             raise TypeError(f"{name} turned {x.dtype} into {value.dtype}. Apply it to the result instead.")
         return value.astype(x.dtype)
 
-    whole = trace(in_same_dtype, product)
+    try:
+        whole = trace(in_same_dtype, product)
+    except Exception as error:
+        if products == 2 and _runs_on(function, product):
+            raise TypeError(
+                f"gate_fn must take both products, as {example} does, but this function takes one. "
+                "Pass it as activation instead."
+            ) from error
+        raise
     if whole.out_avals[0].shape != product.shape:
         raise ValueError(
             f"{name} must keep its argument's shape, but turned {product.shape} into "
@@ -123,6 +131,14 @@ def trace_activation(
     jaxpr = scalar.jaxpr.replace(constvars=[], invars=[*scalar.jaxpr.invars, *scalar.jaxpr.constvars])
     activation = Activation(ScalarFunction(core.ClosedJaxpr(jaxpr, [])), products)
     return activation, [jnp.asarray(x) for x in scalar.consts]
+
+
+def _runs_on(function: Callable[..., Any], argument: jax.core.ShapedArray) -> bool:
+    try:
+        jax.make_jaxpr(lambda x: function(x))(argument)
+    except Exception:
+        return False
+    return True
 
 
 def _is_pointwise(jaxpr: core.Jaxpr) -> bool:

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 from pallas_kernels.core.problem import Arrays, is_symbolic
 
 _FEW_GROUPS = 1024
+_NO_GROUPS = -(2**30)
+"""An offset from which no array reaches group 0."""
 
 
 def tile_table(
@@ -71,14 +73,24 @@ def checked_offset(offset: ArrayLike) -> int | jax.Array:
     """`group_offset` as an int, or as an int32 scalar if it is traced."""
     value = offset if isinstance(offset, jax.core.Tracer) else np.asarray(offset)
     if not jnp.issubdtype(value.dtype, jnp.integer) or value.shape not in ((), (1,)):
-        raise TypeError(f"group_offset must be one integer, not {value.dtype}{list(value.shape)}.")
+        found = repr(offset) if value.dtype == object else f"{value.dtype}{list(value.shape)}"
+        raise TypeError(f"group_offset must be one integer, not {found}.")
     if isinstance(value, jax.core.Tracer):
-        return value.reshape(()).astype(jnp.int32)
+        return _in_32_bits(value.reshape(()))
     if value.item() < 0:
         raise ValueError(f"group_offset must not be negative, but is {value.item()}.")
     if value.item() > np.iinfo(np.int32).max:
         raise ValueError(f"group_offset must fit in 32 bits, but is {value.item()}.")
     return value.item()
+
+
+def _in_32_bits(offset: jax.Array) -> jax.Array:
+    """An offset that does not fit must not wrap round to a group."""
+    limits, most = jnp.iinfo(offset.dtype), jnp.iinfo(jnp.int32).max
+    if limits.max <= most:
+        return offset.astype(jnp.int32)
+    fits = (offset >= max(limits.min, _NO_GROUPS)) & (offset <= most)
+    return jnp.where(fits, offset.astype(jnp.int32), _NO_GROUPS)
 
 
 def held_groups(sizes: jax.Array, offset: int | jax.Array, count: int) -> dict[str, jax.Array]:

@@ -48,6 +48,15 @@ def test_choices_may_be_any_integers(dtype, outside):
     assert_close(got, jax.jit(plain(named))())
 
 
+def test_a_traced_offset_does_not_wrap_round_to_an_expert():
+    named = SMALL()
+    named["experts"] = named["experts"].astype(np.int64)
+    named["experts"][0] = 2**40
+    with jax.enable_x64():
+        run = jax.jit(lambda offset: pk.expert_mlp(**named, group_offset=offset))
+        assert run(0).any() and not run(2**32).any() and not run(-(2**32)).any()
+
+
 @pytest.mark.parametrize("sizes", [((0,), 2), ((3, 0), 2), ((), 2), ((4,), 0)], ids=str)
 def test_empty_sides_and_a_single_token(sizes):
     tokens, k = sizes
@@ -151,6 +160,8 @@ def test_tokens_and_matrices_promote_but_weights_and_biases_do_not():
         ({"gate_fn": lambda g, u: g[:, :2]}, ValueError, "gate_fn must keep"),
         ({"group_offset": -1}, ValueError, "must not be negative"),
         ({"group_offset": np.arange(2)}, TypeError, "one integer"),
+        ({"group_offset": None}, TypeError, "group_offset must be one integer, not None"),
+        ({"gate_fn": jax.nn.gelu}, TypeError, "Pass it as activation"),
         ({"compute_dtype": "int8"}, TypeError, "compute_dtype must be"),
         ({"preferred_element_type": "int32"}, TypeError, "preferred_element_type must be floats"),
         ({"implementation": "fast"}, ValueError, "is unknown"),
