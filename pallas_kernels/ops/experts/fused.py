@@ -68,7 +68,7 @@ def run(layer: Layer, launch: gradients.Launch, inputs: Inputs) -> jax.Array:
         for name, source in sources.items():
             if (matrix := inputs.parameters.get(f"w_{source}")) is not None:
                 factors[name] = call.Factor(layer.promoted(matrix), ("group", "k", "n"))
-                arrays |= factors[name].arrays(name, None)
+                arrays |= factors[name].arrays(name, None, sum_dtype(layer.hidden_dtype))
             if (bias := inputs.parameters.get(f"b_{source}")) is not None:
                 arrays[BIAS_OF[name]] = bias[:, None]
         specs = _with_batch_axis({**arrays, "lhs": lhs, "group_sizes": routing.sizes})

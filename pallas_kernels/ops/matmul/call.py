@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels.core.knobs import checked_config
 from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.precision import (
     FAST_ACCUMULATION,
@@ -22,7 +23,7 @@ from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.primitive import launch
-from pallas_kernels.dispatch.registry import is_plain_jax
+from pallas_kernels.dispatch.registry import check_implementation, is_plain_jax
 from pallas_kernels.dispatch.reverse_only import reverse_only
 from pallas_kernels.dispatch.sharding import align, to_meet, vary_together
 from pallas_kernels.ops.matmul import epilogue, rounding, xla
@@ -63,6 +64,8 @@ class Options:
         return dtype is not None and is_float8(dtype)
 
     def __post_init__(self) -> None:
+        check_implementation(self.implementation)
+        checked_config(cast(Any, MatmulProblem), self.config)
         for name in ("reproducible", "forward_mode"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}.")
@@ -96,12 +99,15 @@ class Factor:
             *(step for step, label in zip(self.operand.block_shape, self.labels, strict=True) if label),
         )
 
-    def arrays(self, name: str, dtype: jnp.dtype | None) -> dict[str, jax.Array]:
+    def arrays(self, name: str, dtype: jnp.dtype | None, sums: jnp.dtype) -> dict[str, jax.Array]:
         """Its operands by name. They lack the batch axis, so the backward pass keeps the caller's arrays."""
         if isinstance(self.operand, Quantized):
             arrays = dict(zip(parts_of(name), _constant(*jax.tree.leaves(self.operand)), strict=False))
-            wide = [part for part, x in arrays.items() if part == f"{name}_scale" or x.dtype.itemsize > 4]
-            arrays |= {part: arrays[part].astype(jnp.float32) for part in wide}
+            for part, x in arrays.items():
+                if x.dtype.itemsize > 4:
+                    arrays[part] = x.astype(sums)
+                elif part == f"{name}_scale":
+                    arrays[part] = x.astype(jnp.float32)
         else:
             arrays = {name: self.operand if dtype is None else self.operand.astype(dtype)}
         dropped = [axis for axis, label in enumerate(self.labels) if label is None]
@@ -187,7 +193,9 @@ def evaluate(
     compute_dtype = _compute_dtype(options, factors, result.dtype)
     lhs, rhs = factors["lhs"].operand, factors["rhs"].operand
     dtype = _common_dtype(lhs, rhs, result.dtype) if compute_dtype is None else None
-    inputs = {key: x for name, factor in factors.items() for key, x in factor.arrays(name, dtype).items()}
+    plain = [x.operand.dtype for x in factors.values() if x.block is None and compute_dtype is None]
+    sums = jnp.dtype(jnp.float64 if jnp.float64 in (*plain, result.dtype) else jnp.float32)
+    inputs = {key: x for name, each in factors.items() for key, x in each.arrays(name, dtype, sums).items()}
     operands = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in inputs.items()}
     addends = {
         name: _addend(name, x, result)
@@ -199,6 +207,11 @@ def evaluate(
     mesh = mesh_of([result, *map(jax.typeof, inputs.values())])
     result = result.update(sharding=result.sharding.update(mesh=mesh))
     problem = describe(factors, inputs | operands, out_axes, result.dtype, options)
+    if isinstance(lhs, Quantized) and (asked := rounding.dequantized_dtype(problem)) is not None:
+        # The other factor follows the dtype of a plain one.
+        factors = {**factors, "lhs": Factor(_constant(lhs)[0].dequantize(asked), factors["lhs"].labels)}
+        steps: dict[str, Any] = {"bias": bias, "activation": activation, "residual": residual}
+        return evaluate(factors, out_axes, result, options, **steps, gate_fn=gate_fn, grouping=grouping)
     function, products = (activation, 1) if gate_fn is None else (gate_fn, 2)
     if function is None:
         return _run(problem, inputs, result, options)
@@ -314,11 +327,20 @@ def _common_dtype(lhs: Operand, rhs: Operand, result: jnp.dtype) -> jnp.dtype | 
     """What both factors are cast to, or None if they stay as they are."""
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized) or lhs.dtype == rhs.dtype:
         return None
+    if jnp.issubdtype(result, jnp.complexfloating):
+        return result
     is_tiny = [is_float8(x.dtype) for x in (lhs, rhs)]
     if any(is_tiny):  # JAX promotes no 8-bit float, and tensor cores multiply two kinds of them as they are.
         return None if all(is_tiny) else jnp.result_type(float if result.itemsize > 2 else result)
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(lhs, rhs)
+        common = jnp.result_type(lhs, rhs)
+        if common.itemsize > result.itemsize and not jnp.issubdtype(common, jnp.floating):
+            return result  # `lax` gives int8 times uint8 a result of 8 bits, not 16.
+        # Promotion may round an operand of more than a byte, as int32 to float16. `lax` rounds to the result.
+        may_round = all(x.itemsize > 1 for x in (lhs.dtype, rhs.dtype, result))
+        if may_round and jnp.issubdtype(result, jnp.floating):
+            return jnp.promote_types(common, result)
+        return common
 
 
 def _addend(name: str, x: ArrayLike, result: Any) -> jax.Array:
@@ -338,7 +360,7 @@ def _addend(name: str, x: ArrayLike, result: Any) -> jax.Array:
 
 
 @jax.custom_jvp
-def _constant(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def _constant[T](*arrays: T) -> tuple[T, ...]:
     return arrays
 
 

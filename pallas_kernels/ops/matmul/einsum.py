@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from pallas_kernels.core import elementwise
 from pallas_kernels.core.precision import checked_compute_dtype
 from pallas_kernels.core.quantized import Quantized
-from pallas_kernels.dispatch.registry import check_implementation
 from pallas_kernels.ops.matmul.api import Config, dot_general, dot_labels
 from pallas_kernels.ops.matmul.call import Factor, Options, evaluate, result_type
 
@@ -45,7 +44,6 @@ def einsum(
     Options(
         None, None, None, implementation, config, reduction_order, compute_dtype, reproducible, forward_mode
     )
-    check_implementation(implementation)
     dtype = checked_compute_dtype(compute_dtype, takes_float8=True)
     product = _Product(dtype, reproducible, forward_mode, implementation, repr(config), copy.deepcopy(config))
     planned = functools.partial(
@@ -58,7 +56,22 @@ def einsum(
     )
     if any(isinstance(x, Quantized) for x in (subscripts, *operands)):
         return _with_quantized(planned, product, (subscripts, *operands))
-    return planned(subscripts, *operands, _dot_general=product)
+    arguments = [subscripts, *operands]
+    if dtype is not None and len(places := _operand_places(arguments)) == 1:  # No product will round it.
+        arguments[places[0]] = _rounded(jnp.asarray(arguments[places[0]]), dtype)
+    return planned(*arguments, _dot_general=product)
+
+
+def _operand_places(arguments: Sequence[Any]) -> range:
+    return range(1, len(arguments)) if isinstance(arguments[0], str) else range(0, len(arguments) - 1, 2)
+
+
+def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"compute_dtype needs operands and a result of real floats, not {x.dtype}.")
+    if dtype.itemsize == 1:
+        raise ValueError(f"compute_dtype={dtype} scales the blocks of a product, but this einsum has none.")
+    return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)  # Or XLA may drop both casts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +101,7 @@ def _with_quantized(
     planned: Callable[..., jax.Array], product: _Product, arguments: Sequence[Any]
 ) -> jax.Array:
     """Traces JAX's plan on plain arrays, and runs it on the real operands."""
-    places = range(1, len(arguments)) if isinstance(arguments[0], str) else range(0, len(arguments) - 1, 2)
+    places = _operand_places(arguments)
     operands = [x if isinstance(x := arguments[i], Quantized) else jnp.asarray(x) for i in places]
     dtype = next((x.dtype for x in operands if not isinstance(x, Quantized)), jnp.bfloat16)
 

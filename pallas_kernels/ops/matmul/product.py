@@ -89,6 +89,15 @@ class Product(Contraction):
             self.inputs[name].dtype == jnp.int8 and self._has_one_scale_along_k(name) for name in factors
         )
 
+    @property
+    def scales_after_sum(self) -> bool:
+        """Whether every implementation multiplies two quantized factors as they are, and so rounds none."""
+        are_float8 = all(
+            is_float8(self.inputs[name].dtype) and self._has_one_scale_along_k(name)
+            for name in ("lhs", *self.rhs_names)
+        )
+        return not (self.ragged or self.has_zero_points) and (are_float8 or self.sums_integers)
+
     def _has_one_scale_along_k(self, factor: str) -> bool:
         if (scale := self.inputs.get(f"{factor}_scale")) is None:
             return False

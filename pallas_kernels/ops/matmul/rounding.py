@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.ops.matmul.contraction import ADDENDS, FACTORS, Labels, Role
@@ -29,6 +30,16 @@ _FORWARD: dict[str, _Cut] = {"lhs": ("k",), "rhs": ("n", "k")}
 _KEPT: dict[str, _Cut] = {"lhs": ("m",), "rhs": ("k", "n")}
 _OF_COTANGENT: dict[str, _Cut] = {"lhs": ("n",), "rhs": ("m",)}
 """By the factor whose gradient is taken."""
+_MET_BY_BFLOAT16 = ("default", "high", "BF16_BF16_BF16", "BF16_BF16_F32")
+
+
+def dequantized_dtype(problem: MatmulProblem) -> jnp.dtype | None:
+    """What the options ask two quantized factors to be multiplied in, unless that is the usual bfloat16."""
+    if problem.lhs_block is None or problem.rhs_block is None or problem.scales_after_sum:
+        return None
+    if problem.compute_dtype is not None:
+        return problem.compute_dtype if problem.compute_dtype in (jnp.float16, jnp.float32) else None
+    return None if problem.precision_name in _MET_BY_BFLOAT16 else sum_dtype(problem.out_dtype)
 
 
 def for_kernel(

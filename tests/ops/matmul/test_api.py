@@ -73,6 +73,33 @@ def test_dtypes_follow_lax(a, b, wanted):
     np.testing.assert_array_equal(got, want, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype", "wanted"),
+    [(2**17, "float16", "float32"), (257, "bfloat16", "float32"), (2**17, "float16", "bfloat16")],
+)
+@both_routes
+def test_integers_are_not_rounded_to_the_other_operand(value, dtype, wanted, implementation):
+    a, b = np.int32([[value, -256]]), jnp.ones((2, 1), dtype)
+    with jax.numpy_dtype_promotion("standard"):
+        got = pk.matmul(a, b, preferred_element_type=wanted, implementation=implementation)
+    np.testing.assert_array_equal(got, jnp.full((1, 1), value - 256.0, wanted), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (np.float64(3), np.complex64(1 + 2j)),
+        (jnp.dtype("float8_e4m3fn").type(3), np.complex64(1 + 2j)),
+        (np.int8(3), np.uint8(5)),
+    ],
+    ids=lambda x: x.dtype.name,
+)
+def test_operands_that_lax_promotes_in_its_own_way(a, b):
+    operands = np.full((1, 1), a), np.full((1, 1), b), (((1,), (0,)), ((), ()))
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(pk.dot_general(*operands), lax.dot_general(*operands), strict=True)
+
+
 def test_float64_stays_float64():
     a, b = normal((5, 64), np.float64), normal((64, 3), np.float64)
     with jax.enable_x64():
@@ -322,6 +349,8 @@ A, B = normal((4, 8)), normal((8, 6))
         (lambda: pk.ragged_dot(A, B[None], np.array([4]), group_offset=-1), ValueError, "not be negative"),
         (lambda: pk.ragged_dot(A, B[None], np.array([4]), group_offset=0.0), TypeError, "one integer"),
         (lambda: pk.gated_matmul(A, B, B, activation=jnp.tanh, gate_fn=jnp.add), ValueError, "whole gate"),
+        (lambda: pk.gated_matmul(A, B, B, gate_fn=jax.nn.gelu), TypeError, "gate_fn must take both"),
+        (lambda: pk.gated_matmul(A, B, B, gate_fn=jnp.tanh), TypeError, "gate_fn must take both"),
         (lambda: pk.gated_matmul(A, B, B, gate_fn="swiglu"), TypeError, "gate_fn must be a function"),
         (lambda: pk.ragged_dot(A, B[None], np.array([4.0])), TypeError, "must be integers"),
     ],

@@ -56,6 +56,20 @@ def test_the_options_reach_the_product():
     assert (default.implementation, default.source, pinned.source) == ("hopper", "cost model", "config")
 
 
+def test_the_options_count_without_a_product():
+    x = np.float32([[1 + 2**-10], [2**-12]])
+    for arguments in (("ab->b", x), (x, [0, 1], [1])):
+        got = pk.einsum(*arguments, compute_dtype="bfloat16")
+        np.testing.assert_array_equal(got, np.float32([1 + 2**-12]), strict=True)
+    assert jax.grad(lambda x: pk.einsum("ab->", x, compute_dtype="bfloat16"))(x).dtype == np.float32
+    with pytest.raises(ValueError, match="config has an entry 'bogus'"):
+        pk.einsum("ab->b", x, config={"bogus": {}})
+    with pytest.raises(ValueError, match="this einsum has none"):
+        pk.einsum("ab->b", x, compute_dtype="float8_e4m3fn")
+    with pytest.raises(TypeError, match="real floats, not int32"):
+        pk.einsum("ab->b", np.int32(x), compute_dtype="bfloat16")
+
+
 def test_reproducible_reaches_the_product():
     x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
     for flag in (True, False):

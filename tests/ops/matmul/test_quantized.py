@@ -1,5 +1,7 @@
 """Quantized arrays, and what they mean as operands."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.core import quantized
+from pallas_kernels.dispatch.recording import record
 from tests.support import products
 from tests.support.products import assert_accurate, normal
 
@@ -65,6 +68,34 @@ def test_blocks_over_several_contracted_axes():
     weights = pk.quantize(normal((3, 6, 10)), "int8", (2, 4, 1))
     product = products.dot_general(normal((5, 3, 6)), weights, (((1, 2), (0, 1)), ((), ())))
     assert_accurate(product, gradients=True)
+
+
+@pytest.mark.parametrize(
+    "implementation",
+    [products.named(x, slow=x not in (None, "xla")) for x in (None, *products.IMPLEMENTATIONS) if x != "tpu"],
+)
+@pytest.mark.parametrize(
+    "options", [{"compute_dtype": "float32"}, {"compute_dtype": "float16"}, {"precision": "highest"}], ids=str
+)
+def test_two_quantized_operands_are_multiplied_as_the_options_ask(options, implementation):
+    # The scale has 10 bits, which float16 and TF32 hold, and bfloat16 does not.
+    scales = np.float32([[1 + 2**-9, -1]])
+    a = pk.Quantized(np.ones((1, 64), np.int8), scales, (1, 32))
+    b = pk.Quantized(np.ones((64, 1), np.int8), abs(scales.T), (32, 1))
+    is_refused = implementation == "hopper" and "precision" in options
+    with pytest.raises(ValueError, match="float32 as TF32") if is_refused else contextlib.nullcontext():
+        got = pk.matmul(a, b, preferred_element_type="float32", implementation=implementation, **options)
+        np.testing.assert_allclose(got, 32 * ((1 + 2**-9) ** 2 - 1), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "precision"),
+    [("int8", 32, None), ("int8", None, "highest"), ("float8_e4m3fn", None, "highest")],
+)
+def test_two_quantized_operands_stay_so_by_default_and_where_nothing_is_rounded(dtype, block, precision):
+    a = jax.eval_shape(lambda: pk.quantize(jnp.ones((64, 64)), dtype, (block, block)))
+    (call,) = record(lambda a: pk.matmul(a, a, precision=precision), a)
+    assert call.problem.inputs["lhs"].dtype == dtype
 
 
 def test_result_has_the_other_operands_dtype():

@@ -62,3 +62,20 @@ def test_they_compute_what_xla_does(run, implementation):
             jax.jit(functools.partial(run, implementation=x))(wide) for x in (implementation, "xla")
         )
     assert_close(got, wanted, 2e-2)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_float64_products_keep_float64_scales_and_zero_points(implementation):
+    x, scale, zero = np.ones((1, 1)), np.full((1, 1, 1), 0.1), np.full((1, 1, 1), 0.3)
+    with jax.enable_x64():
+        w = pk.Quantized(np.ones((1, 1, 1), np.int8), scale, (1, 1, 1), zero)
+        np.testing.assert_allclose(pk.matmul(x, w, implementation=implementation), 0.07, rtol=1e-14)
+        run = functools.partial(pk.expert_mlp, activation=lambda g: g, implementation=implementation)
+        np.testing.assert_allclose(jax.jit(run)(x, np.int32([[0]]), x, w, None, w), 0.07**2, rtol=1e-14)
+
+
+@pytest.mark.parametrize("offset", [np.int64(2**32), np.int64(-(2**32)), np.uint32(2**32 - 1)], ids=str)
+def test_a_traced_offset_does_not_wrap_round_to_a_group(offset):
+    with jax.enable_x64():
+        run = jax.jit(lambda first: pk.ragged_dot(X, jnp.stack([X, X]), np.int32([9, 9]), group_offset=first))
+        assert not run(offset).any()
