@@ -4,6 +4,9 @@ Only the gate's inputs are kept for the backward pass, as in SonicMoE. With the 
 an expert's output to its hidden values h, that pass needs neither the outputs nor a copy of the tokens:
 
     d_hidden = d_out @ w_down.T    d_w = h . d_hidden    d_h = w * d_hidden    d_w_down = (w * h).T @ d_out
+
+In float16, only the weighted cotangent is sure to be in range. So d_hidden stays in float32, and d_w_down is
+h.T @ (w * d_out).
 """
 
 import dataclasses
@@ -142,17 +145,10 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
     of_gate = kept.up | {name: jnp.where(is_served, x, 1) for name, x in sums.items()}
     weights = routing.by_row(kept.weights)[None, :, None].astype(wide)
     hidden = gradients.activated(up, up.with_batch_axis(of_gate)).astype(wide)
-    d_rows = take(d_out, routing.tokens)[None]
 
-    weighted = _rows((weights * hidden).astype(down.inputs["lhs"].dtype), routing)
-    wanted = [*["lhs"] * bool(own or of_up), *(name for name in of_down if name != "bias")]
-    arrays = kept.down | dict(rounding.for_gradients(down, weighted, products.launch))
-    sources = {"out": (d_out, routing.tokens)}
-    d_down = gradients.pull_back(down, products.launch, arrays, wanted, {"out": d_rows}, sources)
-    if "bias" in of_down:
-        totals = gradients.sum_by_group(down, products.launch, weighted, d_rows, weights)
-        d_down["bias"] = totals[0].astype(kept.down["bias"].dtype)
-
+    wanted = [*["lhs"] * bool(own or of_up), *of_down]
+    pull_back = _pull_back_down_in_float16 if down.inputs["lhs"].dtype == jnp.float16 else _pull_back_down
+    d_down = pull_back(products, kept.down, routing, wanted, hidden, weights, d_out)
     d_hidden, d_up, d_x, d_weights = d_down.pop("lhs", None), {}, None, None
     if d_hidden is not None and "weights" in own:
         d_weights = take((hidden * d_hidden.astype(wide)).sum(2)[0], routing.rows)
@@ -172,6 +168,51 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
         return {name: found.get(name) for name in problem.inputs if name not in ("lhs", "group_sizes")}
 
     return _Operands(d_x, d_weights, in_full(up, d_up), in_full(down, d_down)), None
+
+
+def _pull_back_down(
+    products: _Products,
+    kept: dict[str, jax.Array],
+    routing: Routing,
+    wanted: list[str],
+    hidden: jax.Array,
+    weights: jax.Array,
+    d_out: jax.Array,
+) -> dict[str, jax.Array]:
+    """The gradients of the second product's inputs. That of "lhs" is d_hidden, which lacks the weights."""
+    down, launch = products.down, products.launch
+    d_rows = take(d_out, routing.tokens)[None]
+    weighted = _rows((weights * hidden).astype(down.inputs["lhs"].dtype), routing)
+    arrays = kept | dict(rounding.for_gradients(down, weighted, launch))
+    factors, sources = [name for name in wanted if name != "bias"], {"out": (d_out, routing.tokens)}
+    found = gradients.pull_back(down, launch, arrays, factors, {"out": d_rows}, sources)
+    if "bias" in wanted:
+        totals = gradients.sum_by_group(down, launch, weighted, d_rows, weights)
+        found["bias"] = totals[0].astype(kept["bias"].dtype)
+    return found
+
+
+def _pull_back_down_in_float16(
+    products: _Products,
+    kept: dict[str, jax.Array],
+    routing: Routing,
+    wanted: list[str],
+    hidden: jax.Array,
+    weights: jax.Array,
+    d_out: jax.Array,
+) -> dict[str, jax.Array]:
+    down, launch = products.down, products.launch
+    d_rows = take(d_out, routing.tokens)[None]
+    arrays = kept | _rows(hidden.astype(jnp.float16), routing)
+    parameters, weighted = [name for name in wanted if name != "lhs"], weights * d_rows.astype(weights.dtype)
+    found = gradients.pull_back(down, launch, arrays, parameters, {"out": weighted})
+    if "lhs" in wanted:
+        # As for a master weight, the gradient is then the float32 sums of the same 16-bit product.
+        mixed = dataclasses.replace(down, compute_dtype=gradients.gradient_dtype(down))
+        mixed = mixed.with_operands({**down.inputs, "lhs": down.inputs["lhs"].update(dtype=jnp.float32)})
+        sources = {"out": (d_out, routing.tokens)}
+        found |= gradients.pull_back(mixed, launch, arrays, ["lhs"], {"out": d_rows}, sources)
+    return found
 
 
 _layer.defvjp(_forward, _backward, symbolic_zeros=True)

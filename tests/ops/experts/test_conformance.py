@@ -103,3 +103,64 @@ def test_a_float16_output_need_be_in_range_only_once_it_is_weighted(implementati
     choices = np.zeros((8, 1), np.int32), np.full((8, 1), 2.0**-10, np.float32)
     out = pk.expert_mlp(x, *choices, w, w, w, implementation=implementation)
     np.testing.assert_array_equal(out, 128 * 128 * 32 * 2.0**-10)
+
+
+def by_rows(g, u):
+    """SwiGLU, in a form that no kernel takes."""
+    return (jax.nn.silu(g) * u)[:, ::-1][:, ::-1]
+
+
+def routes(*quick):
+    """Both forms of the layer on every implementation."""
+    return [
+        named(implementation, gate_fn, slow=(implementation, gate_fn) not in quick)
+        for implementation in (None, *IMPLEMENTATIONS)
+        for gate_fn in (None, by_rows)
+        if implementation != "tpu"
+    ]
+
+
+@pytest.mark.parametrize(("implementation", "gate_fn"), routes((None, None), ("xla", None)))
+@pytest.mark.parametrize(
+    ("cotangent", "x", "weight", "w_down"),
+    [(4096, 0.25, 0.05, 2), (16384, 0.02, 1e-4, 0.01), (16384, 0.25, 1e-7, 2)],
+    ids=["unweighted cotangent overflows", "weighted values underflow", "weight underflows"],
+)
+def test_float16_gradients_need_only_the_weighted_cotangent_in_range(
+    cotangent, x, weight, w_down, implementation, gate_fn
+):
+    given = arguments((1,), 1, 2, 8, 4, "float16", biases=True, b_gate=None, b_up=None)
+    values = {"x": x, "weights": weight, "w_gate": 0.125, "w_up": 0.125, "w_down": w_down, "b_down": 0}
+    given |= {name: np.full_like(given[name], value) for name, value in values.items()}
+    product, trained = layer(given, gate_fn=gate_fn), {name: given[name] for name in values}
+
+    def gradients(run, trained):
+        out, pull_back = jax.vjp(lambda own: run(*(given | own).values()), trained)
+        return pull_back(jnp.full_like(out, cotangent))[0]
+
+    ours = functools.partial(product.ours, implementation=implementation)
+    got = jax.jit(gradients, static_argnums=0)(ours, trained)
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(gradients, static_argnums=0)(product.plain, jax.tree.map(np.float32, trained))
+    for name in trained:
+        np.testing.assert_allclose(np.float32(got[name]), exact[name], rtol=2**-8, err_msg=name)
+
+
+@pytest.mark.parametrize(("implementation", "gate_fn"), routes((None, by_rows), ("xla", None)))
+def test_nan_in_a_bias_or_a_cotangent_stays_with_its_expert(implementation, gate_fn):
+    """No token chose expert 2, token 2 is padding, and token 3 alone chose expert 1."""
+    clean = arguments((4,), 1, 3, 8, 4, biases=True, experts=np.int32([[0], [0], [-1], [1]]))
+    trained = {name: x for name, x in clean.items() if name != "experts"}
+
+    @jax.jit
+    def both(trained, cotangent):
+        options = {"gate_fn": gate_fn, "implementation": implementation}
+        out, pull_back = jax.vjp(lambda own: pk.expert_mlp(**clean | own, **options), trained)
+        gradients = pull_back(cotangent)[0]
+        return out, {name: x[:3] if name in ("x", "weights") else x[::2] for name, x in gradients.items()}
+
+    poisoned, cotangent = jax.tree.map(np.copy, trained), products.normal((4, 8))
+    wanted = jax.device_get(both(trained, cotangent.copy()))
+    poisoned["b_gate"][2], poisoned["b_up"][2], poisoned["b_down"][2] = np.inf, np.nan, -np.inf
+    cotangent[2:] = np.nan
+    assert_close(both(poisoned, cotangent), wanted, 0)
