@@ -18,7 +18,7 @@ from pallas_kernels.dispatch.checkpoint import keepable
 from pallas_kernels.dispatch.registry import is_plain_jax
 from pallas_kernels.dispatch.sharding import vary_together
 from pallas_kernels.ops.experts.layer import Inputs, Layer
-from pallas_kernels.ops.experts.routing import Routing, permute
+from pallas_kernels.ops.experts.routing import Routing, permute, sum_choices
 from pallas_kernels.ops.matmul.api import ragged_dot
 
 _KEPT = "expert_mlp_products"
@@ -72,7 +72,7 @@ def _compute(layer: Layer, inputs: Inputs, routing: Routing) -> jax.Array:
     if "b_down" in parameters:
         outputs = outputs.astype(wide) + weights * biases("down")
     terms = permute(outputs, rows, routing.choices).reshape(tokens, k, -1).astype(wide)
-    return functools.reduce(lax.add, jnp.unstack(terms, axis=1)).astype(layer.out_dtype)
+    return sum_choices(terms).astype(layer.out_dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

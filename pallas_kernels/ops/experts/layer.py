@@ -1,7 +1,6 @@
 """The checked arguments of `expert_mlp`."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.ops.matmul.activation import Activation
 from pallas_kernels.ops.matmul.call import Operand, Options
+from pallas_kernels.ops.matmul.epilogue import gate
 
 AXES = {
     "w_gate": "edf",
@@ -62,9 +62,8 @@ class Layer:
         return dtype if dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)
 
     def hidden(self, products: Sequence[jax.Array], constants: Sequence[jax.Array]) -> jax.Array:
-        own, others = products[: self.arguments], products[self.arguments :]
-        value = self.activation.on_array(*own, *constants) if self.activation else self.function(*own)
-        return functools.reduce(jnp.multiply, others, jnp.asarray(value).astype(own[0].dtype))
+        function = self.activation.on_array if self.activation else self.function
+        return gate(function, self.arguments, products, constants)
 
     def promoted(self, x: Operand) -> Any:
         """A `compute_dtype` rounds each factor from the dtype that it has."""

@@ -52,14 +52,19 @@ class Routing:
         return take(x.ravel(), self.choices)
 
     def combine(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        """Each token's sum of its rows, in float32 or wider, in the order of its choices.
-
-        Unlike a reduction, a chain of sums has a fixed order. XLA makes one pass of it and the gathers.
-        """
+        """Each token's sum of its rows, in float32 or wider, in the order of its choices."""
         wide = sum_dtype(rows.dtype)
         terms = take(rows, self.rows).astype(wide)
         terms = terms if weights is None else terms * weights[..., None].astype(wide)
-        return functools.reduce(lax.add, jnp.unstack(jnp.where(self.is_served[..., None], terms, 0), axis=1))
+        return sum_choices(jnp.where(self.is_served[..., None], terms, 0))
+
+
+def sum_choices(terms: jax.Array) -> jax.Array:
+    """From [tokens, k, d] to [tokens, d].
+
+    Unlike a reduction, a chain of sums has a fixed order. XLA makes one pass of it and the gathers.
+    """
+    return functools.reduce(lax.add, jnp.unstack(terms, axis=1))
 
 
 def take(x: jax.Array, places: jax.Array) -> jax.Array:

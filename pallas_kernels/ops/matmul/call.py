@@ -306,9 +306,7 @@ def _run_then_activate(
         own = operands_for(rhs, inputs, with_bias=True)
         return _run(wide.with_operands(wide.with_batch_axis(own)), own, result, options)
 
-    value = jnp.asarray(activation(*map(product, problem.rhs_names[:arguments]))).astype(wide.out_dtype)
-    for name in problem.rhs_names[arguments:]:
-        value *= product(name)
+    value = epilogue.gate(activation, arguments, [product(name) for name in problem.rhs_names])
     if problem.has("residual"):
         value += to_meet(inputs["residual"][0], value).astype(wide.out_dtype)
     return value.astype(result.dtype)

@@ -2,10 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.contraction import BIAS_OF
@@ -59,7 +60,18 @@ def activate(
     problem: Product, products: Sequence[jax.Array], read: Callable[[str], jax.Array], *, in_kernel: bool
 ) -> jax.Array:
     """The activation and the gate."""
-    if (activation := problem.activation) is not None:
-        function, count = activation.on_block if in_kernel else activation.on_array, activation.products
-        products = [function(*products[:count], *map(read, activation.operands)), *products[count:]]
-    return functools.reduce(operator.mul, products)
+    if (activation := problem.activation) is None:
+        return functools.reduce(operator.mul, products)
+    function = activation.on_block if in_kernel else activation.on_array
+    return gate(function, activation.products, products, map(read, activation.operands))
+
+
+def gate(
+    function: Callable[..., ArrayLike],
+    count: int,
+    products: Sequence[jax.Array],
+    constants: Iterable[jax.Array] = (),
+) -> jax.Array:
+    """`function` of the first `count` products and the constants, times any other product."""
+    value = jnp.asarray(function(*products[:count], *constants)).astype(products[0].dtype)
+    return functools.reduce(operator.mul, products[count:], value)
