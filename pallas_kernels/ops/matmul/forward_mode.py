@@ -25,7 +25,7 @@ class BareProduct(MatmulProblem, Composite):
 
     gradient_dtype: jnp.dtype | None = None
     """The `compute_dtype` of its gradients, where that is not its own."""
-    splits_cotangent: bool = False
+    splits_gradients: bool = False
     split_factor: str | None = None
     """The one that is multiplied as `gradients.in_two_parts` does."""
 
@@ -44,7 +44,7 @@ class BareProduct(MatmulProblem, Composite):
         return dataclasses.replace(
             gradient.as_type(type(self)),
             compute_dtype=self.compute_dtype if self.gradient_dtype is None else self.gradient_dtype,
-            split_factor=own_side if self.splits_cotangent else None,
+            split_factor=gradients.split_side(self, own_side, other_side) if self.splits_gradients else None,
         ), sources
 
     def compose(self, inputs: Arrays, device: Device) -> Arrays:
@@ -68,7 +68,7 @@ def multiply_unfused(problem: MatmulProblem, inputs: Arrays, launch: rounding.La
         activation=None,
         out_dtype=problem.unfused_dtype,
         gradient_dtype=gradients.gradient_dtype(problem),
-        splits_cotangent=gradients.needs_two_parts(problem),
+        splits_gradients=gradients.needs_two_parts(problem),
     )
 
     def product(rhs: str) -> jax.Array:

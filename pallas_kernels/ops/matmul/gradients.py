@@ -212,7 +212,8 @@ def _factor_gradient(
     gradient = gradient_problem(problem, target, other, inputs, blocks)
     product = functools.partial(_product, launch)
     if needs_two_parts(problem):
-        both = in_two_parts(gradient, product, inputs | {other_side: saved[other]}, own_side)
+        wide = split_side(problem, own_side, other_side)
+        both = in_two_parts(gradient, product, inputs | {other_side: saved[other]}, wide)
         return both if addend is None else both + addend
     for side, name in ((own_side, "out"), (other_side, other)):
         if name in sources and blocks[side] is None:
@@ -253,8 +254,16 @@ def _product(launch: Launch, problem: MatmulProblem, inputs: Arrays) -> jax.Arra
 
 
 def needs_two_parts(problem: MatmulProblem) -> bool:
-    is_widened = problem.kept_dtype == jnp.bfloat16 and gradient_dtype(problem) == jnp.float32
+    """Whether a ragged product's gradients multiply bfloat16 by something that it does not hold."""
+    splits_factor = problem.dtype == jnp.float16 and problem.out_dtype == jnp.bfloat16
+    has_bfloat16 = problem.kept_dtype == jnp.bfloat16 or (splits_factor and not problem.is_quantized)
+    is_widened = has_bfloat16 and gradient_dtype(problem) == jnp.float32
     return bool(problem.ragged) and is_widened and problem.precision is None and problem.compute_dtype is None
+
+
+def split_side(problem: MatmulProblem, own_side: str, other_side: str) -> str:
+    """The one of `gradient_sides` that is not bfloat16."""
+    return own_side if problem.kept_dtype == jnp.bfloat16 else other_side
 
 
 def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -266,7 +275,7 @@ def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def in_two_parts(
     problem: MatmulProblem, product: Callable[[MatmulProblem, Arrays], jax.Array], inputs: Arrays, wide: str
 ) -> jax.Array:
-    """Multiplies the float32 factor `wide` as two of bfloat16, which keep more of it than TF32 would.
+    """Multiplies the factor `wide` as two of bfloat16, which keep more of it than TF32 would.
 
     The fast ragged kernels need 16 bits, and no expert has to be copied to float32.
     """

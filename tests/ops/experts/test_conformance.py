@@ -45,6 +45,10 @@ CASES = {
     "one-expert-twice": lambda: layer(arguments(**SIZES, experts=np.ones((2, 37, 2), np.int32))),
     "float16": lambda: layer(arguments(**SIZES, dtype="float16")),
     "float32-result": lambda: layer(arguments(**SIZES, biases=True), preferred_element_type=jnp.float32),
+    "float16-to-bfloat16": lambda: layer(
+        arguments(**SIZES, dtype="float16", biases=True), preferred_element_type=jnp.bfloat16
+    ),
+    "float16-whole-rows": lambda: layer(arguments(**SIZES, dtype="float16", biases=True), gate_fn=normalised),
     "arctan": lambda: layer(arguments(**SIZES, biases=True), activation=jnp.arctan),
     "whole-rows": lambda: layer(arguments(**SIZES, biases=True), gate_fn=normalised),
     "mxfp4": quantized("float4_e2m1fn", (1, 32, 1), biases=True),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +141,26 @@ def test_a_cotangent_in_the_other_16_bit_dtype_is_not_rounded(dtype, result, cot
     assert gradient(np.ones((1, 1), dtype), np.array(cotangent, result)[:, None]).item() == 2**13 * sum(
         cotangent
     )
+
+
+@pytest.mark.parametrize(
+    ("implementation", "forward_mode"),
+    [
+        named(name, mode, slow=name is not None)
+        for name in (None, *IMPLEMENTATIONS)
+        for mode in (False, True)
+        if name not in ("tpu", "xla")
+    ],
+)
+def test_float16_groups_keep_their_digits_under_a_bfloat16_cotangent(implementation, forward_mode):
+    x = np.array([[1 + 2**-10, -1], [-1, 1 + 2**-10]], F16) * 2**12
+    options = {"implementation": implementation, "forward_mode": forward_mode}
+    product = functools.partial(
+        pk.ragged_dot, group_sizes=np.int32([2]), preferred_element_type=BF16, **options
+    )
+    gradients = jax.jit(lambda *xs: jax.vjp(product, *xs)[1](jnp.full((2, 2), 2.0**-25, BF16)))(x, x[None])
+    for gradient in gradients:
+        np.testing.assert_array_equal(gradient, 2.0**-23)
 
 
 def test_float16_parts_of_a_split_sum_do_not_overflow_ahead_of_the_epilogue():
