@@ -66,8 +66,11 @@ FUSED = {name: CASES[name] for name in ("common-parts", "mods-dropout-float16")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.gpu] * (x == "many-tiles")) for x in FUSED]
+)
 def test_so_are_hoppers_fused_kernels(name):
+    """More tiles than a card has cores would take the interpreter over ten minutes."""
     FUSED[name].check("hopper", config={"backward": BLOCKS["backward"]})
 
 
