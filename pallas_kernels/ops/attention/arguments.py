@@ -166,10 +166,12 @@ class AttentionCall:
         _check_no_ids_merge(query_ids, key_ids)
         if 8 in (of_queries.itemsize, of_keys.itemsize):  # Kernels compare 32 bits.
             every = lax.all_gather(of_keys, ring, axis=1, tiled=True) if ring else of_keys
-            of_queries, of_keys = (
-                left_to_compiler(_ranks, jax.typeof(ids).sharding, ids, every)
-                for ids in (of_queries, of_keys)
-            )
+
+            def ranked(ids: jax.Array) -> jax.Array:
+                return left_to_compiler(_ranks, jax.typeof(ids).sharding, ids, every)
+
+            of_queries = ranked(of_queries)
+            of_keys = of_queries if key_ids is None else ranked(of_keys)
         self.inputs["query_segments"] = of_queries.astype(jnp.int32)[:, None, :, None]
         self.inputs["key_segments"] = of_keys.astype(jnp.int32)[:, None, None, :]
 
@@ -234,9 +236,9 @@ class AttentionCall:
 
 def _check_no_ids_merge(*ids: Any) -> None:
     """Without x64, JAX keeps only the low bits of NumPy's 64-bit integers."""
-    wide = [x.astype(np.int64).ravel() for x in jax.tree.leaves(ids) if isinstance(x, np.ndarray)]
-    if wide and not jax.enable_x64.value:
-        distinct = np.unique(np.concatenate(wide))
+    arrays = [x for x in jax.tree.leaves(ids) if isinstance(x, np.ndarray)]
+    if arrays and not jax.enable_x64.value and np.result_type(*{x.dtype for x in arrays}).itemsize > 4:
+        distinct = np.unique(np.concatenate([x.astype(np.int64).ravel() for x in arrays]))
         if np.unique(distinct.astype(np.int32)).size < distinct.size:
             raise ValueError(
                 "Some segment ids differ only past their 32nd bit, and JAX would make them equal. Number the"

@@ -58,13 +58,8 @@ def prepare(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> di
             words = jnp.moveaxis(pack_bits(x, streamed_axis), tile_axis, -1)
             prepared[name] = pad_to(pad_to(words, 2, blocks[streamed_axis] // WORD), 3, blocks[tile_axis])
         else:
-            prepared[name] = align_rows(x.astype(_bias_dtype(problem)))
+            prepared[name] = align_rows(x)
     return prepared
-
-
-def _bias_dtype(problem: AttentionProblem) -> jnp.dtype:
-    dtype = problem.inputs["bias"].dtype
-    return dtype if dtype.itemsize == 2 else jnp.dtype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +203,7 @@ def allocate_bias(
 ) -> NoBias:
     if not is_dense(problem, "bias"):
         return NoBias()
-    dtype = _bias_dtype(problem)
+    dtype = problem.inputs["bias"].dtype
     data = tiles.allocate(stages, blocking.queries, blocking.keys, dtype)
     copies = tiles.chunk_count(blocking.keys, dtype)
     return DenseBias(Ring.allocate(data, stages=stages, copies=bands * copies, consumers=consumers))
