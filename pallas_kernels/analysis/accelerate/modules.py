@@ -2,7 +2,7 @@
 
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pallas_kernels.analysis.accelerate import trees
@@ -32,14 +32,17 @@ def call_through(transformation: Transformation, fn: Any, args: Any, kwargs: Any
     modules, rebuild = modules_in((fn, args, kwargs))
     if not modules:
         return transformation(lambda: fn(*args, **kwargs))
-    tag = object()
+    tag, order_before = object(), _key_order(nnx, modules)
+    order_after: dict[Any, list[Any]] = {}
 
     def pure() -> Any:
         with nnx.merge_context(tag, True) as context:
             copies = context.merge(*before)
+        _reorder(nnx, copies, order_before)
         fn, args, kwargs = rebuild(copies)
         result = fn(*args, **kwargs)
         returned, rebuild_result = modules_in(result)
+        order_after.update(_key_order(nnx, [copies, returned]))
         with nnx.split_context(tag) as context:
             after = context.split([copies, returned])
         return after, rebuild_result([_Place(i) for i in range(len(returned))])
@@ -50,8 +53,27 @@ def call_through(transformation: Transformation, fn: Any, args: Any, kwargs: Any
         after, result = transformation(pure)
         with nnx.merge_context(tag, False) as context:
             _, returned = context.merge(*after)
+    _reorder(nnx, [modules, returned], order_after)
     leaves, rebuild_result = trees.flatten(result)
     return rebuild_result(returned[x.index] if isinstance(x, _Place) else x for x in leaves)
+
+
+def _dicts(nnx: Any, modules: list[Any]) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    """By path, the modules' attributes and the dicts among them. NNX sorts both when it merges."""
+    for path, node in nnx.iter_graph(modules):
+        if isinstance(node, dict | nnx.Pytree):
+            yield path, node if isinstance(node, dict) else vars(node)
+
+
+def _key_order(nnx: Any, modules: list[Any]) -> dict[Any, list[Any]]:
+    return {path: list(each) for path, each in _dicts(nnx, modules)}
+
+
+def _reorder(nnx: Any, modules: list[Any], order: dict[Any, list[Any]]) -> None:
+    """User code may iterate over one, as over a dict of layers."""
+    for path, each in list(_dicts(nnx, modules)):
+        if list(each) != (keys := [key for key in order.get(path, ()) if key in each]):
+            each.update({key: each.pop(key) for key in keys})
 
 
 class _Place:

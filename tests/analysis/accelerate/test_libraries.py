@@ -155,6 +155,24 @@ def test_a_dict_of_nnx_layers_runs_in_its_own_order(nnx):
 
 
 @pytest.mark.nnx
+@pytest.mark.parametrize("container", ["Dict", "data"])
+def test_layers_inside_an_nnx_module_keep_their_order(nnx, container):
+    class Stack(nnx.Module):
+        def __init__(self):
+            layers = {name: nnx.Linear(16, 16, rngs=nnx.Rngs(i)) for i, name in enumerate(["up", "down"])}
+            self.layers = getattr(nnx, container)(layers)
+
+        def __call__(self, x):
+            return [x := layer(x) for layer in self.layers.values()]
+
+    model = Stack()
+    want = model(X)
+    assert_close(pk.accelerate(model)(X), want)
+    assert list(model.layers) == ["up", "down"]
+    assert list(pk.accelerate(lambda _: Stack())(model).layers) == ["up", "down"]
+
+
+@pytest.mark.nnx
 @pytest.mark.slow
 def test_nnxs_decode_cache_advances(nnx):
     def decode(wrap):
