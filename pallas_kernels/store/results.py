@@ -123,7 +123,7 @@ def decode(content: bytes | str) -> list[Any]:
     try:
         document = json.loads(content)  # Given bytes, it detects a byte-order mark and UTF-16.
     except (ValueError, RecursionError) as error:
-        raise UnreadableError(f"it is not valid JSON ({error})") from None
+        raise UnreadableError(error) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UnreadableError(f'it lacks "format": "{FORMAT}"')
     _check_fields(document, "it", version=int, results=list)

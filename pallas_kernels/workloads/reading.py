@@ -92,8 +92,6 @@ def read_object(path: Path) -> dict[str, Any]:
         if len(content) > MOST_FILE_BYTES:
             raise ValueError(f"it is over {MOST_FILE_BYTES >> 20} MB, so it is no config or workload.")
         document = json.loads(content)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON ({error}).") from None
     except (OSError, RecursionError) as error:
         raise ValueError(error) from None
     if not isinstance(document, dict):

@@ -212,9 +212,9 @@ def test_a_file_saved_on_windows_reads_the_same(cache, encoding):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        (b"", "not valid JSON"),
-        (file_of(result(48)).encode()[:-20], "not valid JSON"),
-        (b"\xff\xfa\x80", "not valid JSON"),
+        (b"", "Expecting value"),
+        (file_of(result(48)).encode()[:-20], "line 1 column"),
+        (b"\xff\xfa\x80", "can't decode"),
         (b"[]", 'lacks "format"'),
         (file_of(result(48), version=99).encode(), "newer release"),
     ],

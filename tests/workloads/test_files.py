@@ -108,7 +108,7 @@ def test_files_read_the_same_however_they_were_saved(read, saved):
         ({"calls": []}, "holds no calls"),
         ({"about": "Ours", "call": [{"op": "matmul"}]}, "Did you mean 'calls'"),
         ({"Model": CONFIG, "tokens": 8}, "Did you mean 'model'"),
-        (b'{"calls": [],}', "it is not valid JSON"),
+        (b'{"calls": [', "config.json: Expecting value: line 1 column 12"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, content, cause):

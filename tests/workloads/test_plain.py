@@ -108,17 +108,14 @@ def test_sizes_go_by_any_of_their_usual_names(more, call):
 
 
 @pytest.mark.parametrize(
-    ("name", "activation", "warns"),
-    [
-        ("relu2", "relu2", False),
-        ("quick_gelu", "quick_gelu", False),
-        ("GeGLU", "gelu", False),
-        ("swiglu", "silu", False),
-        ("gelu_10", "gelu", True),
-        ("mish", "silu", True),
-    ],
+    ("name", "activation"),
+    [("relu2", "relu2"), ("quick_gelu", "quick_gelu"), ("GeGLU", "gelu"), ("swiglu", "silu")],
 )
-def test_an_activation_is_read_by_its_name_or_guessed_with_a_warning(name, activation, warns, caplog):
+def test_an_activation_is_read_by_its_name(name, activation):
     calls = read_config(SIZES | {"hidden_act": name}).step(64)
     assert Matmul(m=64, n=2048, k=512, gated=True, activation=activation) in calls
-    assert (f"hidden_act {name!r} is unknown" in caplog.text) == warns
+
+
+def test_an_unknown_activation_is_refused():
+    with pytest.raises(ValueError, match=r"activation_function must be one of .*silu.*, got 'mish'"):
+        read_config(SIZES | {"activation_function": "mish"})

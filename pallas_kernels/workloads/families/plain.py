@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pallas_kernels.core.notices import warn_once
 from pallas_kernels.workloads import reading
 from pallas_kernels.workloads.families import blocks
 from pallas_kernels.workloads.families.config import ACTIVATION_NAMES, Config
@@ -144,15 +143,14 @@ def _as_llama(given: Mapping[str, Any], keys: Mapping[str, str], sizes: Mapping[
 
 
 def _activation(given: Mapping[str, Any]) -> str:
-    """Its name in `transformers`. An unknown one changes no shape, so it gives only a warning."""
+    """Its name in `transformers`."""
     key = next((key for key in _ACTIVATION_KEYS if key in given), "hidden_act")
     spelled = str(given.get(key, "silu")).strip().lower()
     name = _GATED_ACTIVATIONS.get(spelled, spelled.removeprefix("gated-"))
-    if name in ACTIVATION_NAMES:
-        return name
-    guess = "gelu_new" if "gelu" in name else "relu" if "relu" in name else "silu"
-    warn_once(f"The {key} {given[key]!r:.40} is unknown, so it is read as {guess!r}.")
-    return guess
+    if name not in ACTIVATION_NAMES:
+        known = ", ".join([*ACTIVATION_NAMES, *_GATED_ACTIVATIONS])
+        raise ValueError(f"{key} must be one of {known}, got {given[key]!r:.40}.")
+    return name
 
 
 def _attention(c: Config, causal: bool, layers: int) -> list[Part]:
