@@ -48,6 +48,17 @@ def test_one_pass_gives_what_separate_ones_do(implementation, factor, dtype):
     assert all(0 < np.isnan(each).mean() <= 0.5 for each in got)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "hopper"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_the_largest_finite_values_stay_finite(implementation, dtype):
+    shape, copies = FACTORS["activations"]
+    largest = float(jnp.finfo(dtype).max) * np.linspace(-1, -0.5, shape[1])[:, None]
+    x = np.broadcast_to(largest, shape).astype(dtype)
+    run = functools.partial(launch, implementation=implementation)
+    by_row = jax.jit(lambda x: cast(x, copies, run)[0].dequantize(jnp.bfloat16))(x)
+    np.testing.assert_allclose(np.float64(by_row), np.float64(x), rtol=0.03)
+
+
 @pytest.mark.parametrize(
     ("trained", "copies"), [((0, 1), [2, 2, 2]), ((0,), [1, 1, 2]), ((1,), [1, 1, 2]), ((), [1, 1])], ids=str
 )

@@ -18,6 +18,8 @@ _CHOICES = 8
 _STEP = _SMALLEST_NORMAL // _CHOICES
 """Between neighbouring FP8 numbers, in the bits of float32."""
 _RECIPROCALS = [_CHOICES / (_CHOICES + choice) for choice in range(_CHOICES)]
+_LARGEST_PRODUCT = 0x7F7C0000
+"""The bits of the largest finite scale times a value. A block above it must not round up to infinity."""
 
 _bits = functools.partial(lax.bitcast_convert_type, new_dtype=jnp.int32)
 _float = functools.partial(lax.bitcast_convert_type, new_dtype=jnp.float32)
@@ -36,7 +38,7 @@ def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     least = _float(largest) * (1 / float(jnp.finfo(DTYPE).max))
     power = jnp.maximum((_bits(least) + _MANTISSA) & ~_MANTISSA, _SMALLEST_NORMAL)
     inverse = _float(_TWICE_ONE - power)
-    choice = _best_choice(_float(largest) * inverse)
+    choice = _best_choice(_float(jnp.minimum(largest, _LARGEST_PRODUCT)) * inverse)
     chosen = inverse
     for number, reciprocal in enumerate(_RECIPROCALS[1:], 1):
         chosen = jnp.where(choice == number, inverse * reciprocal, chosen)
