@@ -23,7 +23,7 @@ from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch import sharding
 from pallas_kernels.dispatch.primitive import launch
 from pallas_kernels.dispatch.reverse_only import reverse_only
-from pallas_kernels.ops.loss.gradients import Head, cross_entropy
+from pallas_kernels.ops.loss.gradients import Head, cross_entropy, over_tokens
 from pallas_kernels.ops.loss.problem import LossProblem
 from pallas_kernels.ops.loss.softmax import Objective
 
@@ -90,6 +90,7 @@ def linear_cross_entropy(
     if reduction == "none":
         loss *= sharding.to_meet(counted, loss)
     elif reduction == "mean":
+        counted = over_tokens(counted)
         loss /= jnp.where((counted != 0).any(), counted.sum(), 1)
     return (loss, results["log_sum_exp"]) if return_residual else loss
 

@@ -6,14 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
-from pallas_kernels.core.problem import Arrays, Problem
+from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
 from pallas_kernels.dispatch import sharding
 from pallas_kernels.ops.loss.problem import LossProblem
 
 _TRAINED = ("x", "w", "bias")
+_BLOCK_THREADS = 512
+
+
+def over_tokens(terms: jax.Array) -> jax.Array:
+    """For a sum to one number. A single thread block makes it, and XLA would give it the terms' work too."""
+    is_short = not is_symbolic(terms.size) and terms.size <= _BLOCK_THREADS
+    return terms if is_short else lax.optimization_barrier(terms)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Head:
 
     def results(self, inputs: Arrays, outputs: Arrays) -> dict[str, jax.Array]:
         losses = outputs["losses"]
-        results = {"loss": (losses * inputs["weights"]).sum() if "weights" in inputs else losses}
+        results = {"loss": over_tokens(losses * inputs["weights"]).sum() if "weights" in inputs else losses}
         return results | ({"log_sum_exp": outputs["log_sum_exp"]} if self.returns_log_sum_exp else {})
 
 

@@ -28,6 +28,11 @@ from pallas_kernels.ops.matmul.problem import MatmulPass, plain_product
 
 _COLUMN_UNIT = 64
 """A vocabulary is padded to whole cache lines once, so that no chunk's product has to."""
+_WIDE_COLUMN_UNIT = 8
+"""The library, which multiplies wider dtypes, needs only whole sectors."""
+_FIRST_WORDS = 64
+_FEW_LOGITS = 2**21
+"""A card passes over so many in the time of two launches."""
 _SYMBOLIC_CHUNKS = 8
 _FLOAT16_PEAK = 2.0**8
 """What the largest cotangent is scaled to. Probabilities of 2e-7 stay normal, and z_loss has room above."""
@@ -83,12 +88,6 @@ class LossProblem(Composite):
         return self.inputs["w"].shape[self.vocabulary_axis]
 
     @property
-    def stores_exponentials(self) -> bool:
-        """Whether the logits' gradient is a multiple of them in each row, and the dtype has their range."""
-        is_plain = not (self.objective.soft_cap or self.objective.label_smoothing)
-        return bool(self.gradients) and is_plain and self.inputs["x"].dtype == jnp.bfloat16
-
-    @property
     def flops(self) -> float:
         return 2.0 * self.tokens * self.inputs["w"].size * (1 + len({"x", "w"} & {*self.gradients}))
 
@@ -115,17 +114,35 @@ def split_tokens(problem: LossProblem, on_cpu: bool) -> tuple[int, int]:
     return chunks, pl.cdiv(tokens, chunks)
 
 
+def stores_exponentials(problem: LossProblem, on_cpu: bool) -> bool:
+    """Whether the logits' gradient is a multiple of them in each row, and the dtype has their range.
+
+    They save a pass over the logits, for one over x and several small launches.
+    """
+    objective, x = problem.objective, problem.inputs["x"]
+    if objective.soft_cap or objective.label_smoothing or not problem.gradients or x.dtype != jnp.bfloat16:
+        return False
+    if problem.is_symbolic:
+        return True
+    is_short = split_tokens(problem, on_cpu)[0] == 1 and problem.tokens * problem.vocabulary <= _FEW_LOGITS
+    return 2 * problem.vocabulary >= x.shape[-1] and (on_cpu or not is_short)
+
+
 class _Loop:
     def __init__(self, problem: LossProblem, inputs: Arrays, device: Device) -> None:
         self.problem, self.inputs, self.device = problem, inputs, device
         self.vocabulary = Vocabulary(problem.vocabulary, device.joint_axes)
-        self.head = {"rhs": pad_to(inputs["w"], problem.vocabulary_axis, _COLUMN_UNIT)[None]}
+        self.on_cpu = device.chip.platform == "cpu"
+        self.is_factored = stores_exponentials(problem, self.on_cpu)
+        unit = _COLUMN_UNIT if inputs["x"].dtype.itemsize == 2 else _WIDE_COLUMN_UNIT
+        self.padding = -problem.vocabulary % unit
+        self.head = {"rhs": pad_to(inputs["w"], problem.vocabulary_axis, unit)[None]}
         if problem.has("bias"):
-            self.head["bias"] = pad_to(inputs["bias"], 0, _COLUMN_UNIT)[None, None]
+            self.head["bias"] = pad_to(inputs["bias"], 0, unit)[None, None]
 
     def run(self) -> Arrays:
         problem, outputs, dtype = self.problem, self.problem.outputs, self.inputs["x"].dtype
-        chunks, size = split_tokens(problem, self.device.chip.platform == "cpu")
+        chunks, size = split_tokens(problem, self.on_cpu)
         rank, scale = problem.inputs["labels"].ndim, self._cotangent_scale()
 
         def in_chunks(name: str, x: jax.Array) -> jax.Array:
@@ -163,7 +180,7 @@ class _Loop:
     def _cotangent_scale(self) -> jax.Array | float:
         """A power of two that keeps the logits' gradient, or its factors, within the range of 16 bits."""
         dtype = self.problem.inputs["x"].dtype
-        if dtype.itemsize != 2 or not self.problem.gradients:
+        if not (self.is_factored or (dtype == jnp.float16 and self.problem.gradients)):
             return 1.0
         cotangents = (x for name, x in self.inputs.items() if name.startswith("d_"))
         if dtype == jnp.float16:  # One token's NaN would leave all unscaled, which only bfloat16 can bear.
@@ -173,9 +190,10 @@ class _Loop:
 
     def _chunk(self, sums: _Sums, rows: Arrays) -> tuple[_Sums, dict[str, jax.Array]]:
         problem, x, labels = self.problem, rows["x"], rows["labels"]
-        reference = self._reference(x) if problem.stores_exponentials else None
+        reference = self._reference(x) if self.is_factored else None
         logits = self._logits(x, labels, reference)
-        softmax = Softmax(problem.objective, self.vocabulary, logits, labels)
+        block = products.block_width(x.dtype, problem.vocabulary + self.padding)
+        softmax = Softmax(problem.objective, self.vocabulary, logits, labels, block)
         results = {"losses": softmax.losses, "log_sum_exp": softmax.log_sum_exp}
         if not problem.gradients:
             return sums, results
@@ -202,7 +220,7 @@ class _Loop:
     @property
     def _first_words(self) -> jax.Array:
         axis = self.problem.vocabulary_axis
-        count = jax.core.min_dim(self.problem.vocabulary, _COLUMN_UNIT)
+        count = jax.core.min_dim(self.problem.vocabulary, _FIRST_WORDS)
         words = lax.slice_in_dim(self.inputs["w"], 0, count, axis=axis).astype(jnp.float32)
         return words.T if axis else words
 
@@ -242,7 +260,7 @@ class _Loop:
             operands=describe_operands(inputs),
             precision=problem.precision,
             vocabulary_axis=problem.vocabulary_axis,
-            padding=-problem.vocabulary % _COLUMN_UNIT,
+            padding=self.padding,
             soft_cap=problem.objective.soft_cap,
             keeps_remainders=bool(problem.gradients) and reference is None,
             sums_remainders=bool(problem.objective.label_smoothing),

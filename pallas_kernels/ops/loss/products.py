@@ -23,7 +23,12 @@ from pallas_kernels.ops.matmul.contraction import Labels
 from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem, plain_product
 
 BLOCK = 128
-"""The columns that share their statistics. No tile size changes it, so tuning never changes the rounding."""
+"""The 16-bit columns that share their statistics. No tile size changes it, nor so the rounding."""
+
+
+def block_width(dtype: jnp.dtype, columns: int) -> int:
+    """No epilogue reduces wider logits, and XLA reduces whole rows fastest."""
+    return BLOCK if dtype.itemsize == 2 else columns
 
 
 def weight_labels(vocabulary_axis: int) -> Labels:
@@ -107,6 +112,10 @@ class Logits(HeadProduct):
         return self.inputs["rhs"].shape[1 + self.vocabulary_axis]
 
     @property
+    def block(self) -> int:
+        return block_width(self.dtype, self.columns)
+
+    @property
     def stored(self) -> str | None:
         """The output with an element for each logit."""
         return "exponentials" if self.has("reference") else "remainders" if self.keeps_remainders else None
@@ -118,7 +127,7 @@ class Logits(HeadProduct):
     @property
     def outputs(self) -> Specs:
         tokens, dtype = self.inputs["lhs"].shape[1], sum_dtype(self.dtype)
-        by_block = jax.ShapeDtypeStruct((pl.cdiv(self.columns, BLOCK), tokens), dtype)
+        by_block = jax.ShapeDtypeStruct((pl.cdiv(self.columns, self.block), tokens), dtype)
         outputs = dict.fromkeys(
             ["block_max", "block_sum", *["remainder_sum"] * self.sums_remainders], by_block
         )
@@ -128,9 +137,9 @@ class Logits(HeadProduct):
         return outputs
 
     def finish(self, product: jax.Array, inputs: Arrays) -> dict[str, jax.Array]:
-        tokens, blocks = product.shape[1], pl.cdiv(self.columns, BLOCK)
-        logits = pad_to(product[0], 1, BLOCK).reshape(tokens, blocks, BLOCK)
-        is_inside = jnp.arange(blocks * BLOCK).reshape(blocks, BLOCK) < self.columns - self.padding
+        tokens, block, blocks = product.shape[1], self.block, pl.cdiv(self.columns, self.block)
+        logits = pad_to(product[0], 1, block).reshape(tokens, blocks, block)
+        is_inside = jnp.arange(blocks * block).reshape(blocks, block) < self.columns - self.padding
         logits = jnp.where(is_inside, logits, -jnp.inf)
         block_max = jnp.maximum(logits.max(2), jnp.finfo(logits.dtype).min)
         remainders = logits - block_max[..., None]
@@ -141,11 +150,11 @@ class Logits(HeadProduct):
             "block_sum": jnp.exp(remainders).sum(2).T,
             "remainder_sum": jnp.where(is_inside, remainders, 0).sum(2).T,
             "label_logit": jnp.where(labels < 0, 0, picked),
-            "remainders": remainders.reshape(1, tokens, blocks * BLOCK)[..., : self.columns],
+            "remainders": remainders.reshape(1, tokens, blocks * block)[..., : self.columns],
         }
         if self.has("reference"):
             exponentials = jnp.exp(logits - inputs["reference"][:, None, None])
-            outputs["exponentials"] = exponentials.reshape(1, tokens, blocks * BLOCK)[..., : self.columns]
+            outputs["exponentials"] = exponentials.reshape(1, tokens, blocks * block)[..., : self.columns]
         return {name: outputs[name].astype(x.dtype) for name, x in self.outputs.items()}
 
     def signature(self) -> dict[str, int | str | bool]:

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.loss.products import BLOCK, HeadProduct, Logits
+from pallas_kernels.ops.loss.products import HeadProduct, Logits
 from pallas_kernels.ops.matmul import reference, xla
 from pallas_kernels.ops.matmul.flat import run_flat
 
@@ -48,9 +48,8 @@ def _error_of_logits(problem: Logits, inputs: Arrays, outputs: Arrays) -> jax.Ar
     for name, want in exact.finish(logits, few).items():
         got = (outputs[name][:, rows] if want.ndim > 1 else outputs[name][rows]).astype(dtype)
         rounding = float(jnp.finfo(want.dtype).eps) * abs(want.astype(dtype))
-        gain: Any = {"block_sum": want, "exponentials": want.astype(dtype), "remainder_sum": BLOCK}.get(
-            name, 1
-        )
+        gains = {"block_sum": want, "exponentials": want.astype(dtype), "remainder_sum": problem.block}
+        gain: Any = gains.get(name, 1)
         ratio = abs(got - want.astype(dtype)) / (2 * allowed * gain + rounding)
         ratios.append(jnp.where(got == want, 0, jnp.nan_to_num(ratio, nan=jnp.inf)).max())
     return jnp.stack(ratios).max()

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.loss.products import BLOCK
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,15 +46,16 @@ class Softmax:
     """Logits enter only by their distance from the row's maximum, so a large common part costs no digits."""
 
     def __init__(
-        self, objective: Objective, vocabulary: Vocabulary, logits: Arrays, labels: jax.Array
+        self, objective: Objective, vocabulary: Vocabulary, logits: Arrays, labels: jax.Array, block: int
     ) -> None:
         self._objective, self._vocabulary, self._logits, self._labels = objective, vocabulary, logits, labels
+        self._block = block
         self._row_max = vocabulary.highest(logits["block_max"].max(0))
         gaps = logits["block_max"] - self._row_max
         self._block_scales = jnp.exp(gaps)
         sums = [(self._block_scales * logits["block_sum"]).sum(0), logits["label_logit"]]
         if objective.label_smoothing:
-            counts = jnp.minimum(vocabulary.size - BLOCK * jnp.arange(gaps.shape[0]), BLOCK)
+            counts = jnp.minimum(vocabulary.size - block * jnp.arange(gaps.shape[0]), block)
             sums.append((logits["remainder_sum"] + counts[:, None] * gaps).sum(0))
         self._row_sum, self._label_logit, *self._gap_sum = vocabulary.total(jnp.stack(sums))
 
@@ -80,7 +80,7 @@ class Softmax:
         columns, smoothing = remainders.shape[1], objective.label_smoothing
 
         def spread(by_block: jax.Array) -> jax.Array:
-            return jnp.repeat(by_block.T, BLOCK, axis=1)[:, :columns]
+            return jnp.repeat(by_block.T, self._block, axis=1)[:, :columns]
 
         d_exponentials = self._d_sum(d_losses, d_log_sum_exp) / self._row_sum
         others = jnp.exp(remainders) * spread(self._block_scales * d_exponentials)

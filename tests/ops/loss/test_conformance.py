@@ -28,9 +28,11 @@ CASES = {
     "logits near -1e4": ({"offset": -1e4}, {"reduction": "none"}),
     "logits 1e4 apart": ({"sharpness": 1e3}, {"reduction": "none"}),
     "saturated cap": ({"sharpness": 10.0}, {"logits_soft_cap": 30.0}),
-    "odd sizes": ({"tokens": (37,), "width": 20, "vocabulary": 5}, {}),
+    "odd sizes": ({"tokens": (87,), "width": 20, "vocabulary": 13}, {}),
+    "few classes": ({"tokens": (37,), "width": 20, "vocabulary": 5}, {"reduction": "sum", "weights": 1e-20}),
     "float16": ({"dtype": F16}, {"reduction": "sum", **EVERYTHING}),
     "float32": ({"dtype": F32}, {"bias": BIAS, **EVERYTHING}),
+    "float32 and odd": ({"dtype": F32, "tokens": (600,), "vocabulary": 131}, {"label_smoothing": 0.1}),
     "master weights": ({"dtype": F32}, {"compute_dtype": BF16}),
 }
 QUICK = {"hopper": ("every option",)}
@@ -46,7 +48,7 @@ def test_every_backend_of_the_products_has_the_loss():
         named(name, case, slow=name != "xla" and case not in QUICK.get(name, ()))
         for name in IMPLEMENTATIONS
         for case in CASES
-        if (name, case) not in (("hopper", "float32"), ("tpu", "float16"))  # Their products refuse these.
+        if (name, case.split()[0]) not in (("hopper", "float32"), ("tpu", "float16"))  # They refuse these.
     ],
 )
 def test_values_and_gradients(implementation, case):
