@@ -106,10 +106,16 @@ def classify(
     index = jnp.arange(-(-size // block), dtype=jnp.int32)[None, None, None]
     some = [(span.first[..., None] <= index) & (index < span.stop[..., None])]
     every = [(span.first_full[..., None] <= index) & (index < span.stop_full[..., None])]
+    if _is_one_block(problem, blocking):  # Masking it takes less time than the launches that would look.
+        return some[0], jnp.zeros_like(some[0])
     for coverage in [] if problem.is_symbolic else coverages(problem, inputs, blocking):
         some.append(_by_key_tile(coverage.some, problem.group).any(2) if by_keys else coverage.some)
         every.append(_by_key_tile(coverage.every, problem.group).all(2) if by_keys else coverage.every)
     return functools.reduce(operator.and_, some), functools.reduce(operator.and_, every)
+
+
+def _is_one_block(problem: AttentionProblem, blocking: Blocking) -> bool:
+    return not problem.is_symbolic and problem.queries <= blocking.queries and problem.keys <= blocking.keys
 
 
 def _by_key_tile(x: jax.Array, group: int) -> jax.Array:

@@ -207,3 +207,9 @@ def test_bits_are_packed_lowest_first():
     mask = np.random.default_rng(0).random((1, 1, 3, 70)) < 0.5
     want = np.packbits(np.pad(mask, [(0, 0)] * 3 + [(0, 26)]), axis=3, bitorder="little").view(np.int32)
     np.testing.assert_array_equal(pack_bits(jnp.asarray(mask), 3), want)
+
+
+def test_a_single_block_is_masked_without_a_look_at_the_mask():
+    problem, inputs = Pattern(24, 24, mask=np.ones((BATCH, 1, 24, 24), bool)).canonical()
+    assert np.asarray(make_plan(problem, inputs, Blocking(32, 32)).visits)[..., :2].tolist() == [[[[1, 1]]]]
+    assert not make_plan(problem, inputs, Blocking(32, 8)).visits[..., 1].any()
