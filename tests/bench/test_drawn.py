@@ -6,6 +6,7 @@ from pallas_kernels.core.workload import standard_noise
 from pallas_kernels.dispatch import registry
 from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.attention.workload import Attention
+from pallas_kernels.ops.matmul.workload import Matmul
 from tests.support import offline
 
 
@@ -29,6 +30,12 @@ def test_attention_by_hand_is_what_we_compute(options):
     got = jax.jit(call.program(lambda inputs: peer.forward(call, inputs)))(inputs)
     want = jax.tree.map(lambda x: x.astype("float32"), jax.jit(call.ours())(inputs))
     assert got["out"].dtype == call.dtype and accuracy.error(got, want) < accuracy.tolerance(call)
+
+
+def test_tf32_cannot_move_a_product_across_the_step_of_relu():
+    call = Matmul(m=64, n=64, k=64, dtype="float32", activation="relu", backward=True)
+    inputs = jax.jit(call.inputs)(standard_noise())
+    assert not any((inputs[name].view("uint32") & 0x1FFF).any() for name in ("lhs", "rhs"))
 
 
 def test_the_highest_precision_reaches_our_call():

@@ -104,6 +104,9 @@ class Matmul(Workload):
                 across = self.scale_block if self.lhs_dtype or not self.scale_block else 1
                 along = (across, self.scale_block) if self.transposed else (self.scale_block, across)
                 inputs[name] = quantize(inputs[name], self.rhs_dtype, along)
+        if self.activation == "relu" and self.backward and not self.highest_precision:
+            # TF32 would move some products across the step in ReLU's slope, and so fail any contender.
+            inputs = {name: _held_by_tf32(x) for name, x in inputs.items()}
         if self.bias:
             inputs["bias"] = self._normal(noise, 3, (self.n,))
         if self.residual:
@@ -124,6 +127,11 @@ class Matmul(Workload):
         if self.gated:
             return gated_matmul(lhs, rhs, inputs["up"], **options)
         return matmul(lhs, rhs, bias=inputs.get("bias"), residual=inputs.get("residual"), **options)
+
+
+def _held_by_tf32(x: Any) -> Any:
+    is_float32 = isinstance(x, jax.Array) and x.dtype == jnp.float32
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) if is_float32 else x
 
 
 def expected(call: Matmul, inputs: Inputs) -> jax.Array:
