@@ -29,9 +29,8 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Many tests compile the same reference. Each process has a folder of its own, as writes are not atomic.
 _compiled = tempfile.TemporaryDirectory(prefix="pallas-kernels-compiled-")
-if os.environ.get("JAX_PLATFORMS") == "cpu":
-    jax.config.update("jax_compilation_cache_dir", _compiled.name)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
+jax.config.update("jax_compilation_cache_dir", _compiled.name)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 # Tests patch kernels, which no cache key would notice. The fixture `kernel_cache_folder` turns it on.
 _CACHE_LIMITS = {
     "MOST_IN_MEMORY": kernel_cache.MOST_IN_MEMORY,
