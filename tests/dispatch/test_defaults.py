@@ -77,6 +77,9 @@ def test_the_script_builds_a_models_kernels():
     [
         ({"m": 4096, "n": 16, "k": 4096}, "xla"),
         ({"m": 4096, "n": 4096, "k": 16}, "xla"),
+        ({"m": 4096, "n": 4096, "k": 16, "residual": True}, "hopper"),
+        ({"m": 4096, "n": 4096, "k": 1, "residual": True}, "xla"),
+        ({"m": 64, "n": 4096, "k": 16, "residual": True}, "xla"),
         ({"m": 4096, "n": 32, "k": 4096}, "hopper"),
         ({"m": 1, "n": 4099, "k": 4096}, "xla"),
         ({"m": 1, "n": 4096, "k": 4096}, "hopper"),

@@ -110,27 +110,31 @@ class Scheduler:
 
 
 class RaggedM(Scheduler):
-    """A grouped GEMM in which each group of rows has its own rhs. The groups are the batch; k is whole."""
+    """A grouped GEMM in which each group of rows has its own rhs. The groups are the batch."""
 
     def __init__(self, shape: Sizes, tile: Sizes, cluster: Sizes, raster_group: int, k_splits: int) -> None:
         super().__init__(shape, tile, cluster, raster_group, k_splits)
-        self.matrices, self.rows = 1, self.rows + min(self.batch, self.m)
+        self.matrices, self.rows = k_splits, self.rows + min(self.batch, self.m)
 
     def tables(self, inputs: Arrays) -> dict[str, jax.Array]:
         return tile_table(inputs["group_sizes"][0], self.m, self.height, self.rows, _start(inputs))
 
     def tiles(self, refs: dict[str, Ref]) -> Index:
-        return refs["tile_ends"][self.batch] * self.columns
+        return refs["tile_ends"][self.batch] * (self.columns * self.k_splits)
 
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> WorkTile:
+        tile, split = divide(tile, self.k_splits) if self.k_splits > 1 else (tile, 0)
         row, column = self._rasterize(tile, refs["tile_ends"][self.batch])
         group, first_row, row_end = (refs[name][row] for name in ("group", "first_row", "row_end"))
         # For the rows past the last group, one step beyond the end of k loads only zeros.
         is_outside = group == self.batch
-        skipped = lax.select(is_outside, jnp.int32(self.steps), jnp.int32(0))
+        skipped = lax.select(is_outside, jnp.int32(self.k_splits * self.steps), jnp.int32(split * self.steps))
         corner, k_start = self._corner(first_row, column, rank), skipped * self.block_k
-        batch, steps = lax.min(group, self.batch - 1), lax.max(self.steps - skipped, 1)
-        work = WorkTile(batch, 0, *corner, k_start, steps, row_end=row_end, row_of_tiles=(row, rank))
+        batch, steps = (
+            lax.min(group, self.batch - 1),
+            lax.select(is_outside, jnp.int32(1), jnp.int32(self.steps)),
+        )
+        work = WorkTile(batch, split, *corner, k_start, steps, row_end=row_end, row_of_tiles=(row, rank))
         work = dataclasses.replace(work, is_outside=is_outside)
         if "places_in_use" not in refs:
             return work

@@ -86,6 +86,17 @@ def test_hopper_gathers_rows_inside_its_products(name, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fewest_gathered", [0, 4096])
+def test_hopper_splits_the_sums_of_few_rows(fewest_gathered, monkeypatch):
+    monkeypatch.setattr(gather, "_FEWEST_ROWS", fewest_gathered)
+    jax.clear_caches()
+    experts = routed((9,), 2, 4)[0]
+    given = arguments((9,), 2, 2, 264, 256, biases=True, experts=experts)
+    config = dict.fromkeys(("forward", "lhs_gradient"), products.hopper_tile(64, 64, 1, splits=2))
+    assert_accurate(layer(given, group_offset=1), gradients=True, implementation="hopper", config=config)
+
+
+@pytest.mark.slow
 def test_hoppers_8_bit_products_compute_what_xla_emulates():
     given = arguments((70,), 2, 3, 128, 128)
     run = functools.partial(pk.expert_mlp, compute_dtype="float8_e4m3fn")

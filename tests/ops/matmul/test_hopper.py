@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.dispatch.recording import record
+from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
+from pallas_kernels.ops.matmul.mosaic import driver, operands
+from tests.ops.matmul.abstract import array
 from tests.ops.matmul.builders import (
     E4M3,
     E5M2,
@@ -132,6 +136,15 @@ VARIANTS = [
     case("integers-transposed", lambda: integers(70, 72, 520, TN), tile(64, 64, 1, splits=2), slow),
     case("integers-swapped", lambda: integers(40, 136, 300), swapping(128), slow),
     case("integers-waves", lambda: integers(2100, 2104, 2000), tile(128, 256, cluster_m=2), gpu),
+    case("groups-split", lambda: ragged(150, 72, 330, [3, 0, 70, 64]), tile(64, 64, 1, splits=3)),
+    case(
+        "groups-split-waves",
+        lambda: ragged(2999, 1027, 1100, [1000, 0, 1300, 600]),
+        tile(128, 128, splits=8, defers_stores=True, cluster_m=2),
+        gpu,
+    ),
+    case("half-sectors", lambda: fused(2100, 2104, 2056), {}, gpu),
+    case("half-sectors-quantized", lambda: packed(200, 264, 264, "int8", 24, k_minor=True), {}, slow),
     case("groups-uint4", lambda: quantized_groups(24, 160, 288, "uint4", (1, 32, 1)), unpacking(8), slow),
     case("groups-fp4", lambda: quantized_groups(24, 160, 288, FP4, (1, 16, 1)), unpacking(8), slow),
     case("groups-int8", lambda: quantized_groups(24, 144, 96, "int8", (3, None, 1)), unpacking(16, 1), slow),
@@ -182,6 +195,22 @@ SWAPPING = dict.fromkeys(("forward", "lhs_gradient"), swapping(128))
 )
 def test_gradients_run_the_same_kernel(build, config):
     assert_accurate(build(), gradients=True, implementation="hopper", config=config)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "rows"),
+    [
+        (8192, 4104, 4096, [4096, 4160]),
+        (8192, 4112, 4104, [4160, 4112]),
+        (256, 4104, 4096, [4096, 4104]),
+        (2**20, 136, 4096, [4096, 136]),
+    ],
+)
+def test_rows_that_split_sectors_are_padded_where_that_pays(m, n, k, rows):
+    (call,) = record(pk.matmul, array(m, k), array(k, n))
+    plan = Plan(driver.launched(call.problem), HopperConfig(128, 128))
+    prepared = jax.eval_shape(functools.partial(operands.prepare, plan), dict(plan.problem.inputs))
+    assert [prepared[name].shape[-1] for name in ("lhs", "rhs")] == rows
 
 
 def test_float32_is_rounded_to_tf32_and_not_cut():

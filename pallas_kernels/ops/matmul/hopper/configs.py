@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax.experimental import pallas as pl
-
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
 from pallas_kernels.backends.mosaic.hopper import mma, unpack
 from pallas_kernels.backends.mosaic.tma.tiles import chunk_width
@@ -197,20 +195,18 @@ def _with_stages(plan: Plan, chip: Chip) -> HopperConfig | None:
 
 def _legal_splits(plan: Plan) -> list[int]:
     """The split-K counts that leave each part a few steps."""
-    if (
-        plan.problem.ragged is not None
-        or plan.problem.reproducible
-        or plan.config.ping_pong
-        or plan.config.swaps
-    ):
+    problem, config = plan.problem, plan.config
+    splits_groups = problem.ragged == "m" and not problem.is_quantized
+    if (problem.ragged and not splits_groups) or problem.reproducible or config.ping_pong or config.swaps:
         return []
     return [count for count in _SPLITS if plan.scheduler.steps >= 2 * count]
 
 
 def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
     """The largest split-K counts that fill the chip at most once, and twice."""
-    problem, config = plan.problem, plan.config
-    tiles = problem.batch * pl.cdiv(problem.m, config.block_m) * pl.cdiv(problem.n, config.block_n)
+    tiles = plan.expected_tiles
+    if plan.problem.ragged and 2 * tiles > chip.cores:  # Uneven groups blur the waves that more would fill.
+        return []
     deep = _legal_splits(plan)
     fitting = ([count for count in deep if count * tiles <= waves * chip.cores] for waves in (1, 2))
     halves = deep[:1] if tiles < 2 * chip.cores else []

@@ -18,6 +18,8 @@ from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 
+_LARGE_RESULT = 2**21
+
 
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
     name = "hopper/HopperMatmul"
@@ -80,7 +82,14 @@ def _beats_library(problem: MatmulProblem) -> bool:
     if problem.is_quantized:  # A few columns of weights cost XLA nothing to widen.
         return problem.n > THIN
     # XLA makes a reduction of a product with a very thin side, and batches of tiny ones waste our tiles.
-    is_tiny = min(problem.n, problem.k) <= THIN or (problem.batch > 1 and min(problem.m, problem.n) < 64)
+    is_thin = min(problem.n, problem.k) <= THIN and not _spills_sums(problem)
+    is_tiny = is_thin or (problem.batch > 1 and min(problem.m, problem.n) < 64)
     # For a single row it reads unaligned weights in place, where TMA needs a copy of them.
     needs_copy = problem.m == 1 and not all(is_aligned(problem.inputs[name]) for name in problem.rhs_names)
     return not (is_tiny or needs_copy)
+
+
+def _spills_sums(problem: MatmulProblem) -> bool:
+    """XLA stores a large product in float32 ahead of its epilogue, unless it has a single term."""
+    is_large = problem.n > THIN and problem.batch * problem.m * problem.n >= _LARGE_RESULT
+    return problem.has_epilogue and problem.k > 1 and is_large and is_aligned(problem.outputs["out"])

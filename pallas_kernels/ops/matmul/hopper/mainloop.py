@@ -191,6 +191,9 @@ class _Block:
     def _origin(self, work: WorkTile, member: Index) -> Origin:
         (rows, columns), config = self.plan.consumer_tile, self.plan.config
         row, column = (0, member * columns) if config.swaps or config.unpacks else (member * rows, 0)
+        if work.row_end is not None and config.splits > 1:
+            above = work.out_batch * self.plan.problem.m
+            return Origin(jnp.int32(0), above + work.row + row, work.column + column, above + work.row_end)
         return Origin(jnp.int32(work.out_batch), work.row + row, work.column + column, work.row_end)
 
     def _deferred_stores(self, out: Epilogue, deferred: Any) -> list[Callable[[], None]]:

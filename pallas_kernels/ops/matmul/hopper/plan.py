@@ -53,6 +53,7 @@ class HopperConfig:
 @dataclasses.dataclass(frozen=True)
 class Plan(MosaicPlan[HopperConfig]):
     rounds_ahead = True
+    loads_with_tma = True
 
     # What the tensor cores multiply.
 

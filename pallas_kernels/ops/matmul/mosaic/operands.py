@@ -1,4 +1,4 @@
-"""What XLA does to the operands ahead of the kernel. For 16-bit factors with sides in eights, nothing."""
+"""What XLA does to the operands ahead of the kernel. For 16-bit factors with sides in sixteens, nothing."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.core.padding import ALIGNMENT_BYTES, is_aligned, pad_to
+from pallas_kernels.core.padding import align_rows, is_aligned, pad_to
 from pallas_kernels.core.problem import Arrays, bytes_of
 from pallas_kernels.core.quantized import convert, picked, repeat_along, spread
 from pallas_kernels.ops.matmul.contraction import ADDENDS, ROWS_OF, factor_of, is_by_block
@@ -17,6 +17,9 @@ from pallas_kernels.ops.matmul.mosaic.plan import STORABLE, MosaicPlan
 type Plan = MosaicPlan[Any]
 
 _CACHE_LINE_BYTES = 128
+_SECTOR_BYTES = 32
+_LEAST_REUSE, _LEAST_FLOPS = 2048, 2**34
+"""From these on, a copy of a factor costs less than loading rows that start inside sectors."""
 
 
 def prepare(plan: Plan, inputs: Arrays) -> dict[str, jax.Array]:
@@ -87,7 +90,27 @@ def _is_copied(plan: Plan, name: str) -> bool:
         is_whole = stored.shape[1] == plan.problem.groups and stored.shape[-1] == plan.problem.n
         return plan.problem.rhs_transposed or not (is_read and is_whole)
     is_converted = stored.dtype != plan.dtype_of(name) or _needs_rounding(plan, name)
-    return is_converted or _needs_transposing(plan, name) or not is_aligned(stored)
+    is_padded = not is_aligned(stored) or (_splits_sectors(plan, stored) and _repays_copy(plan, name))
+    return is_converted or _needs_transposing(plan, name) or is_padded
+
+
+def _splits_sectors(plan: Plan, x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """TMA loads such rows so slowly that a product takes a third longer. Padding would bloat short ones."""
+    return plan.loads_with_tma and _is_long(x) and _row_bits(x) % (8 * _SECTOR_BYTES) != 0
+
+
+def _repays_copy(plan: Plan, name: str) -> bool:
+    problem = plan.problem
+    rows = problem.m // problem.groups if problem.ragged == "m" else problem.m
+    return (problem.n if name == "lhs" else rows) >= _LEAST_REUSE and problem.flops >= _LEAST_FLOPS
+
+
+def _row_bits(x: jax.Array | jax.ShapeDtypeStruct) -> int:
+    return x.shape[-1] * jax.dtypes.itemsize_bits(x.dtype)
+
+
+def _is_long(x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return _row_bits(x) > 4 * 8 * _CACHE_LINE_BYTES
 
 
 def _needs_rounding(plan: Plan, name: str) -> bool:
@@ -110,7 +133,8 @@ def _factor(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
     if _needs_transposing(plan, name):
         x = x.swapaxes(-1, -2)
-    return _aligned(_stacked(x))
+    x = _stacked(x)
+    return _in_cache_lines(x) if _splits_sectors(plan, x) and _is_copied(plan, name) else _aligned(x)
 
 
 def _stacked(x: jax.Array) -> jax.Array:
@@ -122,9 +146,11 @@ def _aligned(x: jax.Array) -> jax.Array:
     """Pads rows that are not aligned. Long ones are padded to whole cache lines."""
     if is_aligned(x):
         return x
-    bits = jax.dtypes.itemsize_bits(x.dtype)
-    is_long = x.shape[-1] * bits > 4 * 8 * _CACHE_LINE_BYTES
-    return pad_to(x, -1, 8 * (_CACHE_LINE_BYTES if is_long else ALIGNMENT_BYTES) // bits)
+    return _in_cache_lines(x) if _is_long(x) else align_rows(x)
+
+
+def _in_cache_lines(x: jax.Array) -> jax.Array:
+    return pad_to(x, -1, 8 * _CACHE_LINE_BYTES // jax.dtypes.itemsize_bits(x.dtype))
 
 
 def _by_block(plan: Plan, inputs: Arrays, name: str) -> jax.Array:

@@ -36,6 +36,7 @@ class MosaicPlan[C: _Config](abc.ABC):
 
     rounds_ahead: ClassVar[bool] = False
     """Whether float32 is rounded to TF32 before the kernel."""
+    loads_with_tma: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -81,7 +82,7 @@ class MosaicPlan[C: _Config](abc.ABC):
         if problem.ragged != "m":
             return scheduler.most_tiles
         groups = min(problem.groups, problem.m)
-        return max(groups, problem.m / scheduler.height + groups / 2) * scheduler.columns
+        return max(groups, problem.m / scheduler.height + groups / 2) * scheduler.columns * scheduler.k_splits
 
     @property
     def expected_steps(self) -> float:
@@ -132,7 +133,9 @@ class MosaicPlan[C: _Config](abc.ABC):
         dtypes = {name: x.dtype for name, x in problem.outputs.items()}
         if not self.fuses_epilogue:
             dtypes = dict.fromkeys(map(partial_name, problem.rhs_names), jnp.dtype(jnp.float32))
-        return {name: jax.ShapeDtypeStruct((batch, problem.m, problem.n), x) for name, x in dtypes.items()}
+        # A store can stop at a group's end only in an array of one matrix, so there splits are more rows.
+        shape = (1, batch * problem.m, problem.n) if problem.ragged == "m" else (batch, problem.m, problem.n)
+        return {name: jax.ShapeDtypeStruct(shape, x) for name, x in dtypes.items()}
 
     def finish(
         self, work: WorkTile, products: Sequence[jax.Array], read: Callable[[str], jax.Array]
