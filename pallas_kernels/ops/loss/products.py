@@ -23,7 +23,7 @@ from pallas_kernels.ops.matmul.contraction import Labels
 from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem, plain_product
 
 BLOCK = 128
-"""The 16-bit columns that share their statistics. No tile size changes it, nor so the rounding."""
+"""The 16-bit columns that share their statistics. It is no knob, so tuning never changes the rounding."""
 
 
 def block_width(dtype: jnp.dtype, columns: int) -> int:
