@@ -1,12 +1,14 @@
 import functools
 import inspect
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.analysis.matching import graph
 from pallas_kernels.cli import main
 from tests.support.meshes import cpu_mesh
 
@@ -290,9 +292,12 @@ def test_a_softmax_over_the_vocabulary_is_not_attention():
 
 
 @pytest.mark.nnx
-def test_a_flax_attention_layer():
+@pytest.mark.parametrize("flax_is_in_site_packages", [True, False])
+def test_a_flax_attention_layer(flax_is_in_site_packages, monkeypatch):
     from flax import nnx
 
+    if not flax_is_in_site_packages:
+        monkeypatch.setattr(graph, "_INSTALLED", re.compile(r"-packages/(?!flax/)"))
     layer = nnx.eval_shape(
         lambda: nnx.MultiHeadAttention(8, 1024, dtype=jnp.bfloat16, decode=False, rngs=nnx.Rngs(0))
     )

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_FRAMEWORKS = ("flax", "equinox", "haiku", "optax", "penzai")
+"""Never the user's code, also where they come from `PYTHONPATH`."""
 _PLAIN_RULES = ("_softmax", "_logsumexp_impl")
 """JAX's functions whose derivative rule is equal to the derivative of their body."""
 
@@ -225,7 +228,8 @@ def is_ours(equation: core.JaxprEqn) -> bool:
 
 
 def _is_installed(frame: Any) -> bool:
-    return _INSTALLED.search(frame.file_name) is not None
+    folders = (path + os.sep for x in _FRAMEWORKS for path in getattr(sys.modules.get(x), "__path__", ()))
+    return _INSTALLED.search(frame.file_name) is not None or frame.file_name.startswith(tuple(folders))
 
 
 def users_line(equation: core.JaxprEqn) -> str | None:
