@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import re
 import tempfile
 
 # Several test processes share one GPU.
@@ -51,7 +52,26 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow without a GPU")
+    parser.addoption("--card", action="store_true", help="leave out the tests that never use a GPU")
     parser.addoption("--emulate", metavar="CHIP", help='run the PTX of "ampere" kernels as on this chip')
+
+
+_ON_THE_HOST = re.compile(
+    r"tests/(workloads/|store/|dispatch/|backends/(tpu/|mosaic/test_emulator|triton/test_(chips|without))"
+    r"|bench/test_(lowering|generated)|analysis/accelerate/test_(choice|lowering)"
+    r"|integration/test_(scripts|requirements|signatures|processes|sharded_operations|ring_attention)"
+    r"|ops/attention/test_(plan|problem))|[\[-]tpu[\]-]"
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    def uses_a_card(item):
+        is_pinned = item.get_closest_marker("cuda_plugin") or "on_the_cpu" in item.fixturenames
+        return item.get_closest_marker("gpu") or not (is_pinned or _ON_THE_HOST.search(item.nodeid))
+
+    if config.option.card:
+        config.hook.pytest_deselected(items=[item for item in items if not uses_a_card(item)])
+        items[:] = filter(uses_a_card, items)
 
 
 @pytest.fixture(autouse=True, scope="session")
