@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.precision import sum_dtype
-from pallas_kernels.core.problem import Arrays, PassName, Problem, Specs, bucket
+from pallas_kernels.core.problem import Arrays, PassName, Problem, Specs, bucket, is_symbolic
 from pallas_kernels.ops.matmul.activation import Activation, trace_activation
 from pallas_kernels.ops.matmul.contraction import Labels
 from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem, plain_product
@@ -28,7 +28,7 @@ BLOCK = 128
 
 def block_width(dtype: jnp.dtype, columns: int) -> int:
     """No epilogue reduces wider logits, and XLA reduces whole rows fastest."""
-    return BLOCK if dtype.itemsize == 2 else columns
+    return BLOCK if dtype.itemsize == 2 or is_symbolic(columns) else columns
 
 
 def weight_labels(vocabulary_axis: int) -> Labels:

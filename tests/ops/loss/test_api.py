@@ -226,6 +226,12 @@ def test_export_with_any_number_of_tokens(chunk_size):
     assert_close(exported.call(X, W, LABELS), trained(plain)(X, W, LABELS))
 
 
+def test_export_with_any_vocabulary():
+    words = jax.ShapeDtypeStruct((16, *jax.export.symbolic_shape("vocabulary")), F32)
+    exported = jax.export.export(jax.jit(trained(loss)))(X, words, LABELS)
+    assert_close(exported.call(X, W, LABELS), trained(plain)(X, W, LABELS))
+
+
 def test_explain_names_each_product_and_config_reaches_it():
     config = {"forward": {"block_m": 64}, "rhs_gradient": {"block_m": 256}}
     step = trained(pk.linear_cross_entropy, implementation="hopper", config=config, chunk_size=64)
