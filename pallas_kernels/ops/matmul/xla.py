@@ -86,10 +86,9 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
         )
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
-    for scale in (lhs_scale, rhs_scale):
-        if scale is not None:
-            result = result.astype(problem.accumulator_dtype) * scale.astype(problem.accumulator_dtype)
-    return result
+    # The scales meet first, as in the kernels: a sum times the larger one alone may overflow.
+    scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
+    return result.astype(scales[0].dtype) * functools.reduce(jnp.multiply, scales) if scales else result
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:
