@@ -40,7 +40,7 @@ def write_pages[Pages: (jax.Array, Quantized)](
 
     Args:
         pages: [pages, page_size, kv heads, dim], as an array or a `Quantized`. A scale that covers one token
-            is made anew. One that tokens share stays, and values beyond its range saturate.
+            is made anew. One that tokens share stays. Values beyond the range of a scale or of FP8 saturate.
         new: [batch, queries, kv heads, dim], or with `query_starts` [tokens, kv heads, dim].
         page_table: [batch, pages per sequence].
         key_value_seq_lengths: [batch]: the tokens of each sequence, the new ones included.
@@ -124,7 +124,7 @@ def _written(
         return x.at[page, slot].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     if not isinstance(pool, Quantized):
-        return put(pool, tokens.astype(pool.dtype))
+        return put(pool, _saturated(tokens, pool.dtype))
     block = (1, *pool.block_shape[2:])
     if pool.block_shape[:2] == (1, 1):
         scale = _not_below(quantized.quantize(tokens, pool.dtype, block).scale, pool.scale.dtype)
@@ -143,4 +143,14 @@ def _not_below(scale: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if dtype.itemsize >= scale.dtype.itemsize:
         return scale.astype(dtype)
     limits = jnp.finfo(dtype)
-    return rounded(jnp.maximum(scale * (1 + float(limits.eps) / 2), float(limits.tiny)), dtype)
+    return rounded(
+        jnp.clip(scale * (1 + float(limits.eps) / 2), float(limits.tiny), float(limits.max)), dtype
+    )
+
+
+def _saturated(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """In `dtype`. A cast to FP8 would turn an outlier into NaN."""
+    if dtype.itemsize > 1 or x.dtype == dtype:
+        return x.astype(dtype)
+    x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x).astype(dtype)

@@ -188,3 +188,16 @@ def test_bad_arguments_are_named(changes, error, message):
     good = {"pages": POOL, "new": NEW, "page_table": TABLE, "key_value_seq_lengths": LENGTHS}
     with pytest.raises(error, match=message):
         pk.write_pages(**good | {"query_starts": STARTS} | changes)
+
+
+@pytest.mark.parametrize(
+    ("values", "scales", "largest"),
+    [(jnp.float4_e2m1fn, E4M3, 6 * 448), (jnp.int4, jnp.float16, 7 * 65504), (E4M3, None, 448)],
+)
+def test_an_outlier_saturates_and_a_nan_stays(values, scales, largest):
+    pool = jnp.zeros((1, 8, 1, 16), values)
+    pool = pk.Quantized(pool, jnp.ones((1, 8, 1, 1), scales), (1, 1, 1, 16)) if scales else pool
+    new = np.broadcast_to(np.float32([1e6, np.nan])[None, :, None, None], (1, 2, 1, 16))
+    pool = write(pool, new, np.int32([[0]]), ints(2))
+    found = pool.dequantize(jnp.float32) if scales else pool.astype(jnp.float32)
+    np.testing.assert_array_equal(found[0, :2, 0, 0], [largest, np.nan])
