@@ -60,11 +60,13 @@ def sample_mixed(problem: AttentionProblem, key: jax.Array) -> Arrays:
     starts = jnp.minimum(sequence + jnp.minimum(sequence * (problem.keys - 1), prompts), problem.queries)
     counts = starts[1:] - starts[:-1]
     lengths = jnp.maximum(inputs["key_lengths"], counts)
+    # The only `mask_mod` here is a traced window's, whose offset is that of a query's first key.
+    reach = inputs[problem.mask_mod.operands[0]].reshape(-1, 1, 1, 1) if problem.mask_mod else 0
     per_sequence = {
         "query_starts": starts[:-1],
         "query_lengths": counts,
         "key_lengths": lengths,
-        "query_offset": lengths - counts,
+        "query_offset": lengths - counts - reach,
     }
     return inputs | per_sequence
 

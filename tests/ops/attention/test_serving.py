@@ -215,7 +215,9 @@ def test_heads_are_sharded_without_moving_the_pool(kind, is_mixed):
         jax.eval_shape(jax.grad(lambda query: function(placed | {"query": query})[0].sum()), placed["query"])
 
 
-@pytest.mark.parametrize("name", ["trees", pytest.param("latent-fp8-per-token", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["trees", "traced-window-alibi", pytest.param("latent-fp8-per-token", marks=pytest.mark.slow)]
+)
 def test_the_tuner_can_make_and_check_a_mixed_batch(name):
     (choice,) = record(*STEPS[name].program())
     problem = choice.problem.bucketed()
