@@ -14,7 +14,9 @@ def expected(call: Workload, inputs: Inputs) -> Inputs:
     forward = registry.OPERATIONS[call.op].reference
     assert forward is not None
     with jax.default_matmul_precision("highest" if call.dtype == "float32" else "tensorfloat32"):
-        return call.program(functools.partial(forward, call))({n: _widened(x) for n, x in inputs.items()})
+        found = call.program(functools.partial(forward, call))({n: _widened(x) for n, x in inputs.items()})
+    frozen = {f"d_{name}" for name, x in inputs.items() if hasattr(x, "dequantize")}
+    return {name: x for name, x in found.items() if name not in frozen}
 
 
 def error(got: Inputs, want: Inputs) -> jax.Array:

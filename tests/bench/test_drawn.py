@@ -22,6 +22,9 @@ def test_a_seed_names_its_calls_and_they_cover_every_operation():
     [
         {"queries": 24, "causal": True, "soft_cap": 5.0, "sinks": True, "bias": True, "backward": True},
         {"queries": 2, "page_size": 8, "uneven": True, "cache_dtype": "int8", "alibi": True},
+        {"queries": 24, "page_size": 8, "uneven": True},
+        {"queries": 4, "causal": True, "alibi": True, "sinks": True, "dtype": "float32"},
+        {"queries": 48, "window": 4, "backward": True},
     ],
 )
 def test_attention_by_hand_is_what_we_compute(options):

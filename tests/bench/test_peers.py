@@ -132,3 +132,8 @@ def test_the_row_says_what_it_was_lowered_for(tmp_path):
 def test_only_ampere_is_lowered_for_another_card(tmp_path, capsys):
     assert main(["bench", "--lower-for", "sm_80", "--output", str(tmp_path / "results.json")]) == 2
     assert "needs --implementation ampere" in capsys.readouterr().err
+
+
+def test_quantized_weights_have_no_gradient_to_check():
+    row = raced(Matmul(m=8, n=16, k=32, rhs_dtype="int8", backward=True))
+    assert row.failure is None and row.time(race.OURS)

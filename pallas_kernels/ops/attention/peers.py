@@ -47,7 +47,9 @@ def _cudnn_padded(call: Attention, inputs: Inputs) -> jax.Array:
 
 
 def _cudnn_packed(call: Attention, inputs: Inputs) -> jax.Array:
-    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "window", "uneven")
+    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "window", "radius", "uneven", "page_size")
+    if call.queries != call.keys:
+        raise NotImplementedError("it needs as many queries as keys")
     cudnn = compat.cudnn_attention()
     starts = np.unique(np.array([0, *call.documents], np.int32))
     lengths = np.tile(np.diff(starts, append=call.keys).astype(np.int32), (call.batch, 1))
@@ -68,6 +70,8 @@ def _cudnn_paged(call: Attention, inputs: Inputs) -> jax.Array:
     refuse(call, "soft_cap", "sinks", "window", "cache_dtype", "alibi", "table", "latent", "prompts")
     if not call.page_size:
         raise NotImplementedError("the cache is not paged")
+    if call.queries > 1:
+        raise NotImplementedError("it has no query offset")
     cudnn, table = compat.cudnn_attention(), inputs["page_table"][:, None, :, None]
     return cudnn.paged_attention(
         *(inputs[name] for name in ("query", "key", "value")),
@@ -97,7 +101,7 @@ def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
 
 
 def _sdpa_layout(call: Attention, inputs: Inputs) -> Inputs:
-    """FlashAttention-2 keeps heads inside tokens, as we do."""
+    """Refuses what FlashAttention-2 lacks. Its layout in memory is ours, so the inputs stay as they are."""
     refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "uneven", "page_size", "cache_dtype")
     refuse(call, "window", "radius", "documents")
     if call.causal and call.queries != call.keys:

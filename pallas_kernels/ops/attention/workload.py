@@ -151,10 +151,16 @@ class Attention(Workload):
     def segment_ids(self) -> np.ndarray:
         return np.searchsorted(self.documents, np.arange(self.keys), side="right").astype(np.int32)
 
+    @property
+    def offsets(self) -> np.ndarray:
+        """The position of each sequence's first query."""
+        ends_with_the_keys = self.page_size or (self.looks_back and self.queries < self.keys)
+        return self.lengths - self.queries if ends_with_the_keys else np.zeros(self.batch, np.int32)
+
     def visible_keys(self) -> tuple[np.ndarray, np.ndarray]:
         """For each [batch, query], the first key that it sees and the one after the last."""
         lengths = self.lengths[:, None]
-        position = np.arange(self.queries) + (lengths - self.queries if self.queries < self.keys else 0)
+        position = np.arange(self.queries) + self.offsets[:, None]
         first, stop = np.zeros((self.batch, self.queries), np.int32), lengths + 0 * position
         if self.looks_back:
             stop = np.minimum(stop, position + 1)
@@ -313,10 +319,14 @@ def _attend(call: Attention, inputs: Inputs, rows: jax.Array | slice) -> jax.Arr
     if call.table:
         scores += inputs["table"][None, :, jnp.clip(column - row, -call.table, call.table)[0, 0] + call.table]
     if call.alibi:
-        scores += call.slopes.reshape(1, -1, 1, 1) * (column - row).astype(jnp.float32)
-    first, stop = (jnp.asarray(edge)[:, rows][:, None, :, None] for edge in call.visible_keys())
+        position = row + call.offsets.reshape(-1, 1, 1, 1) if call.offsets.any() else row
+        scores += call.slopes.reshape(1, -1, 1, 1) * (column - position).astype(jnp.float32)
+    edges = call.visible_keys()
+    first, stop = (jnp.asarray(edge)[:, rows][:, None, :, None] for edge in edges)
     scores = jnp.where((first <= column) & (column < stop), scores, -jnp.inf)
-    log_sum = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+    has_empty_rows = np.equal(*edges).any()
+    summed = jnp.where(first == stop, 0, scores) if has_empty_rows else scores
+    log_sum = jax.nn.logsumexp(summed, axis=-1, keepdims=True)
     if call.sinks:
         log_sum = jnp.logaddexp(log_sum, inputs["sinks"].reshape(1, -1, 1, 1))
     weights = jnp.exp(scores - log_sum).reshape(call.batch, *grouped, -1, call.keys)
