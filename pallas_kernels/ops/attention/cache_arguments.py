@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.core.mesh import left_to_compiler
-from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands
+from pallas_kernels.core.problem import Arrays, broadcasts, describe_operands, is_symbolic
 from pallas_kernels.core.quantized import Quantized, spread
 from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.ops.attention import arguments
@@ -136,7 +136,8 @@ def owned_rows(
         )
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(query_starts)):
         known = np.asarray(query_starts)
-        if known[0] < 0 or (known[1:] < known[:-1]).any() or int(known[-1]) > tokens:
+        is_past_the_end = not is_symbolic(tokens) and int(known[-1]) > tokens
+        if known[0] < 0 or (known[1:] < known[:-1]).any() or is_past_the_end:
             raise ValueError(f"query_starts must be sorted, and from 0 to the {tokens} rows, but is {known}.")
     # A running maximum. As a masked reduction it is one short kernel, where `lax.cummax` is two longer ones.
     starts, ahead = arguments.clip(gathered(starts, [0]), 0, tokens), lax.iota(jnp.int32, batch + 1)
