@@ -59,7 +59,7 @@ def paged_attention(
         score_mod: As in `flash_attention`. Its indices are the sequence and the positions in it.
         scale: Multiplies the dot products; 1 / sqrt(dim) by default.
         local_window_size: (before, after), or one int: a query sees itself and `before` earlier keys.
-            May be traced.
+            Causality leaves `after` nothing to hide. May be traced.
         logits_soft_cap: Turns a score s into cap * tanh(s / cap).
         sinks: [heads]. Logits that take part in the softmax and have no value.
         return_residual: Whether to return the log-sum-exp too.

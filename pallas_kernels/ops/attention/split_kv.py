@@ -11,7 +11,7 @@ from pallas_kernels.ops.attention.problem import OUTPUT, AttentionProblem
 from pallas_kernels.ops.attention.softmax import OnlineSoftmax, Rows
 
 
-def unfinished(problem: AttentionProblem, splits: int) -> Specs:
+def partial_specs(problem: AttentionProblem, splits: int) -> Specs:
     """The fields of `Rows` and the weighted values, for each split."""
     per_row = jax.ShapeDtypeStruct((splits, problem.batch, problem.heads, problem.queries), jnp.float32)
     weighted = jax.ShapeDtypeStruct((splits, *problem.outputs["out"].shape), jnp.float32)

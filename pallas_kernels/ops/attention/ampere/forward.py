@@ -62,7 +62,7 @@ class ForwardConfig:
 def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs: Arrays) -> Arrays:
     heads = problem.kv_heads * -(-problem.group // config.heads_per_tile)
     grid = Grid.of(problem, config.blocking, chip, heads, config.key_splits)
-    specs = problem.outputs if config.parts == 1 else split_kv.unfinished(problem, config.parts)
+    specs = problem.outputs if config.parts == 1 else split_kv.partial_specs(problem, config.parts)
     found = query_tiles.launch(_body, problem, config, chip, grid, inputs, specs)
     return found if config.parts == 1 else split_kv.merge(problem, inputs, found)
 

@@ -194,8 +194,8 @@ def _heads_at_once(
 ) -> list[int]:
     """Candidates, the likeliest first.
 
-    Unequal tiles need two waves of them in view to end evenly, and more if their data stays in the half
-    of L2 that an SM is attached to. Equal ones need no more than the heads that share a bias.
+    Unequal tiles need two waves of them in view to end evenly, and more if their data fits in a third of L2:
+    an SM is attached to only half. Equal ones need no more than the heads that share a bias.
     `share` scales the count for unequal tiles.
     """
     fewest: float = problem.batch if auxiliary.most_shared_axis(problem) == "batch" else 1

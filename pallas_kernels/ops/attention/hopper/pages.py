@@ -85,7 +85,8 @@ def load_values(
 ) -> None:
     """A weight of zero would not stop a NaN in an unused slot, or in a page that a window has left behind.
 
-    So the producer's warp waits for a block at either `edge` of the sequence, and cleans it.
+    So a block at either end of the visible keys is copied on the barrier `edge`. The producer's warp waits
+    for it, and zeroes the unseen rows.
     """
     batch, first, head = corner
     seen = visibility.key_range(problem, lambda name: select(refs[name], batch, head)[0])

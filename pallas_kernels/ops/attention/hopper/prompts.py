@@ -28,7 +28,7 @@ from pallas_kernels.ops.attention.visibility import Blocking
 def schedule(
     problem: AttentionProblem, inputs: Arrays, blocking: Blocking, cores: int
 ) -> tuple[Schedule, Arrays]:
-    """For the most tiles that any mix needs, with its tables. Only an irregular pattern has a plan."""
+    """A schedule with room for any mix of lengths, and its tables. Only an irregular pattern has a plan."""
     spare = problem.batch * (blocking.queries - 1)
     tiles = (inputs["query"].shape[1] + spare) // blocking.queries
     order = Schedule(

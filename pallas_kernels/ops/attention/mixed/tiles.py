@@ -17,7 +17,7 @@ from pallas_kernels.ops.attention.mixed.problem import MixedAttention
 
 
 def owners(ends: jax.Array, count: int) -> jax.Array:
-    """For each of `count` items, the first of some sorted `ends` that lies after it, or else the last."""
+    """For each i below `count`, the index of the first of the sorted `ends` above i, or else the last."""
     return (ends[None, :-1] <= lax.iota(jnp.int32, count)[:, None]).sum(1, dtype=jnp.int32)
 
 

@@ -49,7 +49,7 @@ def forward(problem: AttentionProblem, config: ForwardConfig, chip: Chip, inputs
     outputs = triton.launch(
         functools.partial(_body, problem, config, chip, grid),
         {**inputs, **plan_tables(problem, inputs, config.blocking)},
-        problem.outputs if config.key_splits == 1 else split_kv.unfinished(problem, config.key_splits),
+        problem.outputs if config.key_splits == 1 else split_kv.partial_specs(problem, config.key_splits),
         name="attention_forward",
         chip=chip,
         grid=grid.shape,

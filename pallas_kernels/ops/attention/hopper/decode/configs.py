@@ -18,7 +18,7 @@ from pallas_kernels.ops.attention.hopper.decode.products import WIDENED_AT_ONCE,
 from pallas_kernels.ops.attention.problem import AttentionProblem
 
 MOST_QUERIES = 64
-"""Up to so many, tuning may find that it beats the forward kernel."""
+"""With at most so many queries, decoding may beat the forward kernel, so tuning tries it."""
 
 _BLOCKS_AND_STAGES = ((64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2), (256, 3))
 _MOST_REGISTERS = 255
@@ -55,13 +55,13 @@ def ranked(problem: AttentionProblem, chip: Chip) -> tuple[DecodeConfig, ...]:
 def with_splits(
     problem: AttentionProblem, configs: Iterable[DecodeConfig], splits: int
 ) -> list[DecodeConfig]:
-    """Those of `configs` that have so many blocks of keys to share out."""
+    """`configs` with their splits set, without those that have fewer blocks of keys than that."""
     fitting = (config for config in configs if splits <= problem.batch * _longest(problem, config.block_k))
     return [dataclasses.replace(config, splits=splits) for config in fitting]
 
 
 def _packs(problem: AttentionProblem) -> list[int]:
-    """Even parts of a key head's rows, at most 32 and at most 64 wide."""
+    """A key head's rows in equal parts, once for each limit on their width."""
     rows, step = pack_gqa.rows_per_key_head(problem), pack_gqa.NARROWEST
     widths = (8, 16, 32, 64) if cache.is_latent(problem) else (32, 64)  # Its output takes more registers.
     packs = {math.ceil(rows / math.ceil(rows / widest) / step) * step for widest in widths}
