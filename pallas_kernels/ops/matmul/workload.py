@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.core.precision import to_tf32
 from pallas_kernels.core.quantized import quantize
 from pallas_kernels.core.workload import Inputs, Workload
 from pallas_kernels.ops.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
@@ -131,7 +132,7 @@ class Matmul(Workload):
 
 def _held_by_tf32(x: Any) -> Any:
     is_float32 = isinstance(x, jax.Array) and x.dtype == jnp.float32
-    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) if is_float32 else x
+    return to_tf32(x) if is_float32 else x
 
 
 def expected(call: Matmul, inputs: Inputs) -> jax.Array:
