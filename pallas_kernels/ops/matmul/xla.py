@@ -86,7 +86,7 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
         )
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
-    # The scales meet first, as in the kernels: a sum times the larger one alone may overflow.
+    # The scales meet first: a sum times the larger one alone may overflow.
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
     return result.astype(scales[0].dtype) * functools.reduce(jnp.multiply, scales) if scales else result
 

@@ -108,6 +108,7 @@ def _scaled(
     k: jax.Array | None = None,
 ) -> jax.Array:
     """Applies the scales that change along k to the block at `k`, and the others to the whole sum."""
+    scales = []  # They meet first: a sum times the larger one alone may overflow.
     for factor in ("lhs", rhs_name):
         block, name = problem.block(factor), f"{factor}_scale"
         if block is None or (problem.scale_depth(factor) is None) != (k is None):
@@ -119,8 +120,8 @@ def _scaled(
         scale = triton.load_shared(refs[name], _leading(problem, name, tile)[0], *positions)
         if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
             scale = jnp.where(tile.stop_step > 0, scale, 0)
-        product = product * scale
-    return product
+        scales.append(scale)
+    return product * functools.reduce(jnp.multiply, scales) if scales else product
 
 
 def _block_of(position: Position, size: int) -> Position:
