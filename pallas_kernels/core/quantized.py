@@ -225,12 +225,12 @@ def _sharding_of_blocks(x: jax.Array, block: Sequence[int]) -> Any:
 
 def _rounded(x: jax.Array, dtype: jnp.dtype, block: Sequence[int]) -> tuple[jax.Array, jax.Array]:
     wide = x.astype(jnp.float32)
-    scale = _scale_for(_block_maxima(jnp.abs(wide), block), _limit(dtype))
+    scale = _scale_for(_block_maxima(jnp.abs(wide), block), largest_code(dtype))
     return in_units_of(scale, block, wide, dtype), scale
 
 
 def _with_zero_points(x: jax.Array, dtype: jnp.dtype, block: Sequence[int]) -> tuple[jax.Array, ...]:
-    wide, limit = x.astype(jnp.float32), _limit(dtype)
+    wide, limit = x.astype(jnp.float32), largest_code(dtype)
     above, below = (_block_maxima(side, block) for side in (wide, -wide))
     scale = _scale_for(above / 2 + below / 2, limit / 2)
     zero = jnp.round(jnp.nan_to_num(below / scale))
@@ -246,11 +246,11 @@ def _scale_for(largest: jax.Array, limit: float) -> jax.Array:
 def in_units_of(scale: jax.Array, block: Sequence[int], x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """The values that stand for `x` under a float32 scale. They saturate, and NaN becomes zero."""
     scaled = jnp.nan_to_num(x.astype(jnp.float32) / spread(scale, block, x.shape))
-    scaled = jnp.clip(scaled, -_limit(dtype), _limit(dtype))
+    scaled = jnp.clip(scaled, -largest_code(dtype), largest_code(dtype))
     return (jnp.round(scaled) if jnp.issubdtype(dtype, jnp.integer) else scaled).astype(dtype)
 
 
-def _limit(dtype: jnp.dtype) -> float:
+def largest_code(dtype: jnp.dtype) -> float:
     return float(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype).max)
 
 

@@ -39,6 +39,12 @@ def finish(
     return {name: blocks[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
 
 
+def scaled(product: jax.Array, scales: Sequence[jax.Array], headroom: float = 1.0) -> jax.Array:
+    """The scales meet first, and `Product.headroom` comes last: any other order may overflow."""
+    product = product * functools.reduce(operator.mul, scales) if scales else product
+    return product if headroom == 1 else product * headroom
+
+
 def finish_whole(problem: Product, products: Sequence[jax.Array], inputs: Arrays) -> dict[str, jax.Array]:
     """`finish` in plain JAX."""
     return finish(problem, products, functools.partial(by_row, problem, inputs), in_kernel=False)

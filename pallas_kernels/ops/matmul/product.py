@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.core.precision import name_of
 from pallas_kernels.core.problem import Specs, is_symbolic
+from pallas_kernels.core.quantized import FORMATS, largest_code
 from pallas_kernels.ops.matmul.activation import Activation
 from pallas_kernels.ops.matmul.contraction import ADDENDS, Contraction
 
@@ -97,6 +99,23 @@ class Product(Contraction):
             for name in ("lhs", *self.rhs_names)
         )
         return not (self.ragged or self.has_zero_points) and (are_float8 or self.sums_integers)
+
+    @property
+    def has_float16_range(self) -> bool:
+        """Whether the factors are multiplied as float16, so that no sum can overflow."""
+        return self.kept_dtype == jnp.float16 or self.precision_name.startswith("F16")
+
+    def headroom(self, factor: str) -> float:
+        """In a flat problem, by how much a kernel shrinks a factor's codes while their scale waits.
+
+        bfloat16 has the range of the sums, so its products with whole codes could overflow on the way to a
+        finite result. It is a power of four, which rounds nothing and which `ampere/unpack.py` needs.
+        """
+        codes = self.inputs[factor].dtype
+        if self.block(factor) is None or codes not in FORMATS or self.has_float16_range:
+            return 1.0
+        terms = max(self.scale_depth(factor) or self.k, 1)
+        return 4.0 ** math.ceil(math.log2(2 * largest_code(codes) * terms) / 2)
 
     def _has_one_scale_along_k(self, factor: str) -> bool:
         if (scale := self.inputs.get(f"{factor}_scale")) is None:

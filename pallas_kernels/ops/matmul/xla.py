@@ -86,9 +86,8 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
         )
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
-    # The scales meet first: a sum times the larger one alone may overflow.
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
-    return result.astype(scales[0].dtype) * functools.reduce(jnp.multiply, scales) if scales else result
+    return epilogue.scaled(result.astype(scales[0].dtype), scales) if scales else result
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:
@@ -96,14 +95,37 @@ def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Arra
     values, block, labels = inputs[name], problem.block(name), problem.labels(name)
     if block is None:
         return values, None
-    scale = inputs[f"{name}_scale"]
-    summed = tuple(axis for axis, label in enumerate(labels) if label not in problem.out_axes)
-    if problem.ragged or problem.has(f"{name}_zero") or any(scale.shape[axis] != 1 for axis in summed):
+    if not _scale_can_wait(problem, name):
         return problem.dequantized(inputs, name, problem.kept_dtype), None
-    scale = spread(scale, block, values.shape).squeeze(summed)
+    scale = spread(inputs[f"{name}_scale"], block, values.shape)
+    if _may_overflow(problem, name):
+        scale = scale.astype(problem.accumulator_dtype)
+        power = _power_of_two(scale)
+        values, scale = convert(values, problem.kept_dtype) * power.astype(problem.kept_dtype), scale / power
+    scale = scale.squeeze([axis for axis, label in enumerate(labels) if label not in problem.out_axes])
     places = [problem.out_axes.index(label) for label in labels if label in problem.out_axes]
     scale = scale.transpose(sorted(range(len(places)), key=places.__getitem__))
     return values, jnp.expand_dims(scale, [i for i in range(len(problem.out_axes)) if i not in places])
+
+
+def _scale_can_wait(problem: MatmulProblem, name: str) -> bool:
+    if problem.block(name) is None or problem.ragged or problem.has(f"{name}_zero"):
+        return False
+    sizes = zip(problem.labels(name), problem.inputs[f"{name}_scale"].shape, strict=True)
+    return all(size == 1 for label, size in sizes if label not in problem.out_axes)
+
+
+def _may_overflow(problem: MatmulProblem, name: str) -> bool:
+    """Whether its codes meet values that have the range of the sums."""
+    other = "rhs" if name == "lhs" else "lhs"
+    is_narrow = problem.block(other) is None and problem.inputs[other].dtype.itemsize == 1
+    return not (problem.has_float16_range or is_narrow or _scale_can_wait(problem, other))
+
+
+def _power_of_two(scale: jax.Array) -> jax.Array:
+    """The part of a scale that goes into the codes, exactly. A CPU would flush what fixed headroom leaves."""
+    bounded = jnp.clip(jnp.nan_to_num(abs(lax.stop_gradient(scale).astype(jnp.float32))), 2.0**-64, 1)
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(bounded, jnp.int32) & -(1 << 23), jnp.float32)
 
 
 def _dense_product(

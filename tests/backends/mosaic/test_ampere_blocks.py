@@ -100,7 +100,8 @@ def test_every_narrow_code_is_read_exactly(chip, narrow, dtype, precision, right
     b[~np.isfinite(np.float32(b))] = 0
     b[5, : len(special)] = special  # Each spoils its own column alone.
     a = np.eye(64, dtype=dtype)
-    found = multiply(chip, algorithm_for(dtype, precision, chip), a, b, "registers", right, row_sums=True)
+    algorithm, headroom = algorithm_for(dtype, precision, chip), 1 if dtype == jnp.float16 else 4.0**11
+    found = multiply(chip, algorithm, a, b, "registers", right, row_sums=True, headroom=headroom) * headroom
     np.testing.assert_array_equal(found[5, : len(special)], np.float32(special))
     expected = np.pad(np.float32(b), [(0, 0), (0, 8)], constant_values=1)
     np.testing.assert_array_equal(found[:, len(special) :], expected[:, len(special) :])

@@ -40,14 +40,13 @@ def chip():
         ("uint8", "bfloat16", "bfloat16"),
         ("uint8", "float16", "bfloat16"),
         ("float4_e2m1fn", "bfloat16", "float32"),
+        ("float4_e2m1fn", "float16", "float32"),
     ],
 )
 def test_every_code_meets_its_own_zero_point_and_scales(chip, stored, dtype, zero_dtype, k_is_minor):
-    packing, dtype, random = (
-        unpack.Packing(jnp.dtype(stored), k_is_minor),
-        jnp.dtype(dtype),
-        np.random.default_rng(0),
-    )
+    stored, dtype, random = jnp.dtype(stored), jnp.dtype(dtype), np.random.default_rng(0)
+    headroom = unpack.least_headroom(stored, dtype) * (4.0**6 if dtype == jnp.bfloat16 else 1)
+    packing = unpack.Packing(stored, k_is_minor, headroom)
     weights = random.integers(1 << packing.bits, size=packing.shape).astype(np.uint8).view(packing.dtype)
     zeros = random.integers(8, size=(1, 128)).astype(jnp.dtype(zero_dtype))
     scales = {name: 2 ** random.integers(4, size=(1, 128)).astype(np.float32) for name in ("low", "high")}
@@ -59,11 +58,9 @@ def test_every_code_meets_its_own_zero_point_and_scales(chip, stored, dtype, zer
         threads.commit()
         threads.wait()
         found = packing.unpack(scratch["weights"].at[0], 32, 32, dtype)
-        found = by_row(
-            jax.lax.sub, found, [packing.read_zero_points(scratch["zeros"].at[0, 0], dtype)], dtype
-        )
+        found = by_row(jax.lax.sub, found, [packing.read_zero_points(scratch["zeros"].at[0, 0])], dtype)
         found = by_row(jax.lax.mul, found, [packing.read_scales(scratch[x].at[0, 0]) for x in scales], dtype)
-        packing.write_transposed(found.astype(jnp.float32), scratch["out"].at[0], dtype)
+        packing.write_transposed(found.astype(jnp.float32) * headroom, scratch["out"].at[0])
         threads.sync()
         window = Window(refs["out"], (64, 128), layouts.row_numbers(64), 0)
         window.store(unpack.read_transposed(scratch["out"].at[0], 0, 128))

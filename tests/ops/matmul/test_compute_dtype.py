@@ -211,7 +211,9 @@ def test_what_cannot_be_rounded_is_refused(dtype, operand, message):
         pk.matmul(jnp.ones((2, 2), operand), jnp.ones((2, 2), operand), compute_dtype=dtype)
 
 
-@pytest.mark.parametrize("implementation", [named(x, slow=x != "xla") for x in ("xla", "hopper", "triton")])
+@pytest.mark.parametrize(
+    "implementation", [named(x, slow=x != "xla") for x in ("xla", "hopper", "ampere", "triton")]
+)
 @pytest.mark.parametrize("k", [128, 256])
 def test_float8_does_not_overflow_on_the_way_to_a_finite_result(implementation, k):
     x, w = jnp.full((128, k), 2.0**120, BF16), jnp.eye(k, 128, dtype=BF16) / 4

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -178,6 +179,44 @@ def test_a_dot_algorithm_asks_for_gradients_in_bfloat16():
     for precision, dtype in ((None, F32), ("BF16_BF16_F32", BF16)):
         calls = record(jax.grad(lambda x, precision=precision: loss(x, precision)), normal((8, 8)))
         assert {call.problem.dtype for call in calls if call.problem.pass_name != "forward"} == {dtype}
+
+
+SCALING = [named(x, slow=x != "xla") for x in ("xla", "hopper", "ampere", "triton")]
+
+
+def _extremes():
+    for stored, block in [(E4M3, 128), (E5M2, None), ("int8", None), ("int4", 128), ("uint4", 128)]:
+        yield named("xla", None, stored, block)
+        if stored not in ("int4", "uint4"):
+            yield named("triton", None, stored, block, slow=True)
+        for kernel, unpacks in itertools.product(("hopper", "ampere"), (False, True)):
+            yield named(kernel, {"forward": {"unpacks": unpacks}}, stored, block, slow=True)
+
+
+@pytest.mark.parametrize(("implementation", "config", "stored", "block"), list(_extremes()), ids=str)
+def test_codes_do_not_leave_the_range_of_the_result_before_they_are_scaled(
+    implementation, config, stored, block
+):
+    product = jax.jit(functools.partial(pk.matmul, implementation=implementation, config=config))
+    for x, w in [(2.0**126, 2.0**-10), (2.0**-10, 2.0**126), (2.0**-90, 2.0**-10)]:
+        weights = pk.quantize(np.full((256, 128), w, F32), stored, (block, 1))
+        np.testing.assert_allclose(
+            np.float64(product(np.full((8, 256), x, BF16), weights)), 256 * x * w, 2**-8
+        )
+
+
+@pytest.mark.parametrize("implementation", SCALING)
+def test_codes_on_the_left_do_not_overflow_either(implementation):
+    x = pk.quantize(np.full((8, 256), 2.0**-10, F32), "int8", (1, None))
+    got = pk.matmul(x, np.full((256, 128), 2.0**126, BF16), implementation=implementation)
+    np.testing.assert_allclose(np.float64(got), 2.0**124, 2**-8)
+
+
+@pytest.mark.parametrize("implementation", SCALING)
+def test_two_block_scales_meet_before_either_meets_the_sum(implementation):
+    x = pk.quantize(np.full((64, 256), 2.0**-20, F32), E4M3, (1, 128))
+    w = pk.quantize(np.full((256, 128), 2.0**124, F32), E4M3, (128, 1))
+    np.testing.assert_allclose(np.float64(pk.matmul(x, w, implementation=implementation)), 2.0**112, 2**-8)
 
 
 FLOAT8 = {

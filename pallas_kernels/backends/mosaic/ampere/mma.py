@@ -95,6 +95,7 @@ def product(
     *,
     row_sums: bool = False,
     mirrored: bool = False,
+    headroom: float = 1.0,
 ) -> jax.Array:
     """`total + left @ right` in the algorithm's `sum_dtype`. The tensor cores' sums round towards zero.
 
@@ -102,6 +103,7 @@ def product(
     With `row_sums` it gets eight more, of ones, which `total` may lack.
     `mirrored` gives the bits of `(right.T @ left.T).T`.
     Several like tiles on the right count as lying side by side. They may have 4 or 8 bits: see `unpack`.
+    Such tiles, and the ones beside them, are divided by `headroom`.
     For "s8", both operands are tiles with k along their stored rows.
     """
     sides = [right] if isinstance(right, Tile) else list(right)
@@ -116,7 +118,7 @@ def product(
         total = jnp.concatenate([total, layouts.full((shape[0], STRIP), 0.0)], axis=1)
     assert total.shape == shape and shape[0] % WARPGROUP_ROWS == 0 and columns % STRIP == 0
     if interpreter.is_active():
-        return total + _interpreted(algorithm, left, sides, grid, row_sums)
+        return total + _interpreted(algorithm, left, sides, grid, row_sums, headroom)
     in_shared = [*sides, left] if isinstance(left, Tile) else sides
     # `mma` gives a thread the floats t and t + 4 along k, but an accumulator has 2t and 2t + 1. Any order
     # will do if both sides follow it, and the second also spares a tile with k down its rows bank conflicts.
@@ -124,13 +126,14 @@ def product(
 
     def lower(addresses: Sequence[Addresses], total: Any, *held: Any) -> Any:
         load_rights = [
-            unpack.loader(x, left.dtype) if is_narrow else _from_shared(x, False, is_paired)
+            unpack.loader(x, left.dtype, headroom) if is_narrow else _from_shared(x, False, is_paired)
             for x in addresses[: len(sides)]
         ]
         load_left = _from_registers(*held) if held else _from_shared(addresses[-1], True, is_paired, grid)
         sums = np.array([ptx.as_integer(x) for x in ptx.elements(total)], object)
         sums = sums.reshape(-1, columns // STRIP, 4)
-        one = ptx.register(_ONES[left.dtype.name])
+        ones = np.full(4 // left.dtype.itemsize, 1 / headroom, left.dtype)
+        one = ptx.register(ones.view(np.int32).item())
         cut = functools.partial(_cut, algorithm, left.dtype)
         loaders = [
             ((i * right.shape[1] + first) // STRIP, load, first)
@@ -187,9 +190,6 @@ def split_row_sums(with_sums: jax.Array) -> tuple[jax.Array, jax.Array]:
         return ptx.elements(matrix)[::2]
 
     return plain, ptx.load(firsts, sums.shape[:1], jnp.float32, layouts.PER_ROW, matrices=[sums])
-
-
-_ONES = {"int8": 0x01010101, "bfloat16": 0x3F803F80, "float16": 0x3C003C00, "float32": 0x3F800000}
 
 
 def _from_registers(matrix: Any) -> _Loader:
@@ -283,7 +283,12 @@ def _on_floats(operation: Callable[..., ir.Value], *words: ir.Value) -> ir.Value
 
 
 def _interpreted(
-    algorithm: Algorithm, left: Tile | jax.Array, sides: list[Tile], grid: int, row_sums: bool
+    algorithm: Algorithm,
+    left: Tile | jax.Array,
+    sides: list[Tile],
+    grid: int,
+    row_sums: bool,
+    headroom: float,
 ) -> jax.Array:
     def read(x: Tile | jax.Array, warp: int = 0) -> jax.Array:
         if isinstance(x, Tile):
@@ -299,5 +304,6 @@ def _interpreted(
     ]
     rights = jnp.stack(distinct * (WARPGROUP_WARPS // len(distinct)))
     rights = jnp.pad(rights, [(0, 0), (0, 0), (0, STRIP * row_sums)], constant_values=1)
+    rights = rights if headroom == 1 else rights / headroom
     lefts = lefts.reshape(-1, WARPGROUP_WARPS, WARP_ROWS, left.shape[1])
     return jnp.einsum("bwmk,wkn->bwmn", lefts, rights, precision="highest").reshape(-1, rights.shape[2])

@@ -29,16 +29,22 @@ type _Codes = Callable[[int, int], tuple[ptx.Integer, int]]
 """For a strip's first column and eight k: a word with a thread's code in each half, and their first bit."""
 
 
-def loader(addresses: Addresses, dtype: jnp.dtype) -> Callable[[int, int], list[ir.Value]]:
-    """A thread's registers of `dtype` for up to 16 columns, at a place along k. Floats come in pairs of k."""
+def loader(addresses: Addresses, dtype: jnp.dtype, headroom: float) -> Callable[[int, int], list[ir.Value]]:
+    """A thread's registers of `dtype` for up to 16 columns, at a place along k. Floats come in pairs of k.
+
+    The codes are divided by `headroom`, a power of four.
+    """
     tile, is_wide = addresses.tile, dtype.itemsize == 4
     codes = _along_rows(addresses) if tile.is_transposed else _down_rows(addresses)
+    decode = functools.partial(
+        _decode, source=tile.dtype, target=jnp.dtype(jnp.bfloat16) if is_wide else dtype, headroom=headroom
+    )
 
     def load(first: int, k: int) -> list[ir.Value]:
         columns = range(first, min(first + 2 * STRIP, tile.shape[1]), STRIP)
         if not is_wide:
-            return [_decode(*codes(x, at), tile.dtype, dtype) for x in columns for at in (k, k + STRIP)]
-        pairs = (ptx.integer(_decode(*codes(x, k), tile.dtype, jnp.dtype(jnp.bfloat16))) for x in columns)
+            return [decode(*codes(x, at)) for x in columns for at in (k, k + STRIP)]
+        pairs = (ptx.integer(decode(*codes(x, k))) for x in columns)
         return [ptx.register(half) for pair in pairs for half in (pair << 16, pair & -0x10000)]
 
     return load
@@ -149,7 +155,9 @@ def _along_rows(addresses: Addresses) -> _Codes:
     return codes
 
 
-def _decode(word: ptx.Integer, first_bit: int, source: jnp.dtype, target: jnp.dtype) -> ir.Value:
+def _decode(
+    word: ptx.Integer, first_bit: int, source: jnp.dtype, target: jnp.dtype, headroom: float
+) -> ir.Value:
     """Two codes as two 16-bit floats. sm_80's only arithmetic on bfloat16 is `fma`."""
     bits, mantissa = jax.dtypes.itemsize_bits(source), jnp.finfo(target).nmant
     fma = f"fma.rn.{'f16' if target == jnp.float16 else 'bf16'}x2 $0, x, y, z;"
@@ -158,7 +166,8 @@ def _decode(word: ptx.Integer, first_bit: int, source: jnp.dtype, target: jnp.dt
         return hex(half * 0x10001)
 
     def pattern(value: float) -> int:
-        return int(np.array(value, target).view(np.uint16))
+        """Over the headroom."""
+        return int(np.array(value / headroom, target).view(np.uint16))
 
     if jnp.issubdtype(source, jnp.integer):
         # From 2 ** mantissa on, a float's last bits count in ones.
@@ -167,19 +176,21 @@ def _decode(word: ptx.Integer, first_bit: int, source: jnp.dtype, target: jnp.dt
         if bits <= mantissa:
             body = f"""lop3.b32 x, $1, {both(2 * sign - 1)}, {both(base | flip)}, {_AND_XOR};
                 mov.b32 z, {both(pattern(-(2**mantissa) - flip))};"""
-        elif flip:  # The sign bit lands in the exponent of what is taken away, and doubles it.
+        elif flip:  # The sign bit lands in the even exponent of what is taken away, and doubles it.
             body = f"""lop3.b32 x, $1, {both(sign - 1)}, {both(base)}, {_AND_OR};
                 lop3.b32 z, $1, {both(sign)}, {both(pattern(-sign))}, {_AND_OR};"""
         else:  # With its top bit clear, a code takes away 128. With it set, nothing.
             body = f"""lop3.b32 x, $1, {both(sign - 1)}, {both(base)}, {_AND_OR};
                 lop3.b32 z, $1, {both(sign)}, {both(sign)}, {_AND_XOR};
                 mul.lo.u32 z, z, {pattern(-sign) // sign};"""
-        body += f"mov.b32 y, {both(pattern(1))}; {fma}"
+        body += f"mov.b32 y, {both(pattern(headroom))}; {fma}"
     elif source == jnp.float8_e5m2:  # It is the upper half of a float16.
         word, body = word << 8 - first_bit, f"and.b32 $0, $1, {both(0xFF00)};"
         if target != jnp.float16:
             body += "mov.b32 {low, high}, $0; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
             body += "prmt.b32 $0, x, y, 0x7632;"
+        if headroom != 1:
+            body += f"mov.b32 x, $0; mov.b32 y, {both(pattern(1))}; mov.b32 z, 0; {fma}"
     else:
         # Its exponent becomes the bottom of the float's, and a product makes up for the larger bias.
         word, own, other = word << 16 - bits - first_bit, jnp.finfo(source), jnp.finfo(target)

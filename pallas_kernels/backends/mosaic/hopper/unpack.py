@@ -7,6 +7,7 @@ Which thread gets which n is whatever makes unpacking cheapest, so such a matrix
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,8 @@ class Packing:
 
     dtype: jnp.dtype
     k_is_minor: bool
+    headroom: float
+    """The power of two by which `unpack` falls short. It is at least `least_headroom`."""
 
     @property
     def bits(self) -> int:
@@ -59,16 +62,16 @@ class Packing:
         return self.shape[1] * self.bits // 8
 
     def unpack(self, weights: Ref, first: int, depth: int, dtype: jnp.dtype) -> jax.Array:
-        """The weights [128, depth] from k = `first` on, in a 16-bit float: exact, but for a power of two."""
+        """The weights [128, depth] from k = `first` on, in a 16-bit float: exact, but for `headroom`."""
         if interpreter.is_active():
-            values = weights[...].astype(jnp.float32)
+            values = weights[...].astype(jnp.float32) / self.headroom
             return (values if self.k_is_minor else values.T)[:, first : first + depth].astype(dtype)
 
         def load(ref: ir.Value) -> Any:
             read = self._read_k_minor if self.k_is_minor else self._read_n_minor
             starts = range(first, first + depth, DEPTH)
             pairs = dict(pair for k in starts for pair in read(ptx.address(ref), k))
-            return [_decode(*pairs[place], self.dtype, dtype) for place in sorted(pairs)]
+            return [_decode(*pairs[place], self.dtype, dtype, self.headroom) for place in sorted(pairs)]
 
         return ptx.load(load, (COLUMNS, depth), dtype, layouts.MATRIX, refs=[weights])
 
@@ -86,20 +89,20 @@ class Packing:
 
         return ptx.load(load, (COLUMNS,), jnp.float32, layouts.PER_ROW, refs=[scales])
 
-    def read_zero_points(self, zeros: Ref, dtype: jnp.dtype) -> jax.Array:
-        """One for each of the 128 rows, in float32, and in the units of what `unpack` gives in `dtype`."""
+    def read_zero_points(self, zeros: Ref) -> jax.Array:
+        """One for each of the 128 rows, in float32, and in the units of what `unpack` gives."""
         if interpreter.is_active():
-            return zeros[...].astype(jnp.float32)
+            return zeros[...].astype(jnp.float32) / self.headroom
 
         def load(ref: ir.Value) -> Any:
             columns = (ptx.register(self._column(*row)) for row in _ROWS_OF_A_THREAD)
             return [memref.load(ref, [arith.index_cast(ir.IndexType.get(), x)]) for x in columns]
 
         found = ptx.load(load, (COLUMNS,), zeros.dtype, layouts.PER_ROW, refs=[zeros])
-        return found.astype(jnp.float32) * (1 / self._gain(dtype))
+        return found.astype(jnp.float32) * (1 / self.headroom)
 
-    def write_transposed(self, product: jax.Array, buffer: Ref, dtype: jnp.dtype) -> None:
-        """Stores a [128, m] product of what `unpack` gave in `dtype`, as [m, 128] and in its true size."""
+    def write_transposed(self, product: jax.Array, buffer: Ref) -> None:
+        """Stores a [128, m] product of what `unpack` gave, as [m, 128]."""
         if interpreter.is_active():
             buffer[:, :COLUMNS] = product.T
             return
@@ -114,11 +117,7 @@ class Packing:
                     word = llvm.bitcast(ir.IntegerType.get_signless(32), value)
                     ptx.emit(f"st.shared.b32 [$0 + {(group + i) * _PITCH * 4}], $1;", start, word)
 
-        ptx.call(store, refs=[buffer], matrices=[product * self._gain(dtype)])
-
-    def _gain(self, dtype: jnp.dtype) -> float:
-        """The power of two by which `unpack` falls short."""
-        return 2.0 ** (jnp.finfo(dtype).nmant - 1) if jnp.issubdtype(self.dtype, jnp.integer) else 1.0
+        ptx.call(store, refs=[buffer], matrices=[product])
 
     def _column(self, band: int, half: int) -> ptx.Integer:
         """The n of one of this thread's four rows."""
@@ -172,6 +171,11 @@ class Packing:
             )
 
 
+def least_headroom(stored: jnp.dtype, dtype: jnp.dtype) -> float:
+    """Integers start as subnormal floats of `dtype`, and its largest power of two lifts them no further."""
+    return 2.0 ** (jnp.finfo(dtype).nmant - 1) if jnp.issubdtype(stored, jnp.integer) else 1.0
+
+
 def allocate_transposed(count: int, tokens: int) -> Any:
     """Scratch for `count` calls of `write_transposed`. `tokens` is a power of two."""
     return plgpu.SMEM((count, tokens, _PITCH), jnp.float32)
@@ -194,28 +198,29 @@ def read_transposed(buffer: Ref, first: Index, columns: int) -> jax.Array:
     return ptx.load(load, shape, jnp.float32, layouts.MATRIX, refs=[buffer], indices=[first])
 
 
-def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype) -> ir.Value:
+def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype, headroom: float) -> ir.Value:
     """Two codes as two 16-bit floats."""
-    pair = "f16x2" if target == jnp.float16 else "bf16x2"
+    pair, shift = "f16x2" if target == jnp.float16 else "bf16x2", int(math.log2(headroom))
     mantissa, bias = jnp.finfo(target).nmant, jnp.finfo(target).maxexp - 1
 
     def both(half: int) -> str:
         return hex(half << 16 | half)
 
     def power_of_two(exponent: int, sign: int = 0) -> str:
-        return both(sign << 15 | (exponent + bias) << mantissa)
+        """Over the headroom."""
+        return both(sign << 15 | (exponent - shift + bias) << mantissa)
 
     is_short_cut = source == jnp.float4_e2m1fn and target == jnp.bfloat16
     if first_bit >= 8 and not is_short_cut:
         word, first_bit = ptx.integer(word) >> 8, first_bit - 8
     if jnp.issubdtype(source, jnp.integer):
         # A float's lowest eight bits count evenly from zero, so a code there is already a tiny number, once
-        # flipping its sign bit has made it positive. The largest factor leaves it 2 ** (mantissa - 1) short.
+        # flipping its sign bit has made it positive.
         bits, is_signed = jax.dtypes.itemsize_bits(source), jnp.issubdtype(source, jnp.signedinteger)
         mask, sign = both((1 << bits) - 1 << first_bit), both(is_signed << bits - 1 << first_bit)
         body = f"""lop3.b32 x, $1, {mask}, {sign}, {_AND_XOR};
-            mov.b32 y, {power_of_two(bias - first_bit)};
-            mov.b32 z, {power_of_two(bits - mantissa, sign=1) if is_signed else both(0)};
+            mov.b32 y, {power_of_two(bias + mantissa - 1 - first_bit)};
+            mov.b32 z, {power_of_two(bits - 1, sign=1) if is_signed else both(0)};
             fma.rn.{pair} $0, x, y, z;"""
     elif is_short_cut:
         # As below, but one select moves the signs of both codes of a byte six bits from their other bits.
@@ -238,4 +243,6 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype) -> 
         if target != jnp.float16:
             body += "mov.b32 {low, high}, $0; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
             body += "cvt.rn.bf16x2.f32 $0, y, x;"
+        if shift:
+            body += f"mov.b32 y, {power_of_two(0)}; mul.rn.{pair} $0, $0, y;"
     return ptx.emit(f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}", word, results=[32], pure=True)[0]

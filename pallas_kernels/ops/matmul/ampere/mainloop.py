@@ -169,8 +169,9 @@ class _Block:
         parts = columns // plan.warp_tile[1]
         left = self._slice("lhs", slot, k, self.row, rows)
         rights = [self._slice(name, slot, k, self.column, columns).T.split_columns(parts) for name in names]
+        headroom = plan.headroom("rhs") if plan.config.unpacks else 1.0
         if not plan.scaled_at_each_step:
-            return mma.product(plan.algorithm, left, rights, total)
+            return mma.product(plan.algorithm, left, rights, total, headroom=headroom)
 
         def read(part: str) -> jax.Array:
             own = [
@@ -180,8 +181,9 @@ class _Block:
             bands = [x.column_band(self.column, columns).split_columns(parts) for x in own]
             return unpack.read_scales(bands, rights[0], len(total))
 
-        product = mma.product(plan.algorithm, left, rights, row_sums="rhs_zero" in self.buffers)
-        if "rhs_zero" in self.buffers:
+        has_zeros = "rhs_zero" in self.buffers
+        product = mma.product(plan.algorithm, left, rights, row_sums=has_zeros, headroom=headroom)
+        if has_zeros:
             product, sums = mma.split_row_sums(product)
             product -= layouts.spread(sums, product.shape, 0) * read("zero")
         return total + product * read("scale")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
-from pallas_kernels.backends.mosaic.hopper.unpack import Packing
+from pallas_kernels.backends.mosaic.hopper.unpack import Packing, least_headroom
 from pallas_kernels.backends.mosaic.tma.tiles import chunk_width
 from pallas_kernels.core.quantized import FORMATS
 from pallas_kernels.ops.matmul.contraction import ADDENDS
@@ -98,9 +98,14 @@ class Plan(MosaicPlan[HopperConfig]):
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.dtype_of("rhs"), k_is_minor=self.rhs_transposed)
+        return Packing(self.dtype_of("rhs"), k_is_minor=self.rhs_transposed, headroom=self.headroom("rhs"))
 
     # Scales.
+
+    def headroom(self, factor: str) -> float:
+        if not self.config.unpacks or factor == "lhs" or self.config.scales_weights:
+            return 1.0
+        return max(super().headroom(factor), least_headroom(self.dtype_of(factor), self.dtype))
 
     @property
     def scale_depth(self) -> int:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
+from pallas_kernels.ops.matmul.epilogue import scaled
 from pallas_kernels.ops.matmul.hopper.plan import Plan
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
@@ -159,7 +159,7 @@ class Promoted(Direct):
             first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
             started = self._start(slot, first_row, WARPGROUP_ROWS)
             scales = [self._scales(slot, first_row, name, of_columns) for name in self.rhs_names]
-            parts = map(scaled, scales, self._by_rhs(mma.wait(started)))
+            parts = map(scaled, self._by_rhs(mma.wait(started)), scales)
             sums = list(parts if total is None else map(lax.add, total[block], parts))
             # Pinned here, or the next block's product would start first, and need registers of its own.
             blocks.append(mma.pinned(sums))
@@ -269,7 +269,3 @@ def _boxes_of(
 
 def _if_inside(index: Index, size: int) -> jax.Array:
     return lax.select(index < size, index, jnp.int32(0))
-
-
-def scaled(scales: list[jax.Array], product: jax.Array) -> jax.Array:
-    return functools.reduce(operator.mul, scales, product)

@@ -16,8 +16,9 @@ from pallas_kernels.backends.mosaic.hopper import mma, unpack
 from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
+from pallas_kernels.ops.matmul.epilogue import scaled
 from pallas_kernels.ops.matmul.hopper.plan import SCALE_DEPTH, Plan
-from pallas_kernels.ops.matmul.hopper.steps import Direct, Products, allocate_scales, scaled
+from pallas_kernels.ops.matmul.hopper.steps import Direct, Products, allocate_scales
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 
@@ -66,7 +67,7 @@ class Unpacked(Direct):
 
         def add_oldest() -> None:
             i, started, scales = running.pop(0)
-            part = scaled(scales, mma.wait(started, len(running) * self._block_depth // unpack.DEPTH))
+            part = scaled(mma.wait(started, len(running) * self._block_depth // unpack.DEPTH), scales)
             sums[i] = part if sums[i] is None else sums[i] + part
 
         for i, name in enumerate(self.rhs_names):
@@ -89,7 +90,7 @@ class Unpacked(Direct):
 
         for product in total:
             synchronise()
-            plan.packing.write_transposed(product, transposed.at[member], plan.dtype)
+            plan.packing.write_transposed(product, transposed.at[member])
             synchronise()
             parts = [
                 unpack.read_transposed(transposed.at[i], member * columns, columns)
@@ -115,7 +116,7 @@ class Unpacked(Direct):
             return self.buffers[f"{name}_{part}"].at[slot, row]
 
         has_zeros = f"{name}_zero" in self.buffers
-        zeros = plan.packing.read_zero_points(at(start, "zero"), plan.dtype) if has_zeros else None
+        zeros = plan.packing.read_zero_points(at(start, "zero")) if has_zeros else None
         for first in range(start, start + self._block_depth, unpack.DEPTH):
             packed = self.buffers[name].at[slot, member]
             weights = plan.packing.unpack(packed, first, unpack.DEPTH, plan.dtype)

@@ -128,6 +128,8 @@ def _factor(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     if block is not None and not plan.keeps_values(name):
         x = plan.problem.dequantized(inputs, name, plan.dtype_of(name))
     x = convert(x, plan.dtype_of(name))
+    if x.itemsize > 1 and plan.headroom(name) != 1:
+        x *= 1 / plan.headroom(name)
     if _needs_rounding(plan, name):
         # The tensor cores cut TF32 off, which would shrink every product by 0.07% on average.
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Protocol
 
@@ -91,6 +90,13 @@ class MosaicPlan[C: _Config](abc.ABC):
             return scheduler.steps
         return max(1, problem.k / problem.groups / scheduler.block_k + 0.5)
 
+    def headroom(self, factor: str) -> float:
+        """The power of two by which the factor's codes fall short in the tensor cores. `finish` undoes it."""
+        other = "rhs" if factor == "lhs" else "lhs"
+        meets_codes = self.keeps_values(other) and self.problem.block(other) is not None
+        is_shrunk = self.keeps_values(factor) and self.dtype_of(other).itemsize > 1 and not meets_codes
+        return self.problem.headroom(factor) if is_shrunk else 1.0
+
     def _scaled(self, varying: bool) -> tuple[str, ...]:
         factors = ("lhs", *self.problem.rhs_names)
         kept = [name for name in factors if self.keeps_values(name) and self.problem.has(f"{name}_scale")]
@@ -146,7 +152,7 @@ class MosaicPlan[C: _Config](abc.ABC):
             scales = [read(f"{factor}_scale") for factor in ("lhs", name) if factor in self.scaled_at_the_end]
             if work.is_outside is not None:  # Its zeros would not stop a NaN in the scale of padding.
                 scales = [jnp.where(work.is_outside, 0, scale) for scale in scales]
-            scaled.append(product * functools.reduce(operator.mul, scales) if scales else product)
+            scaled.append(epilogue.scaled(product, scales, self.headroom("lhs") * self.headroom(name)))
         if self.fuses_epilogue:
             return epilogue.finish(self.problem, scaled, read)
         return dict(zip(map(partial_name, self.problem.rhs_names), scaled, strict=True))

@@ -50,11 +50,17 @@ def compute(config: Config, chip: Chip, problem: MatmulProblem, inputs: Arrays) 
 def _body(problem: MatmulProblem, config: Config, multiply: Multiplier, refs: Refs) -> None:
     tile = tiles.place(problem, config, refs)
 
+    def operand(name: str, step: jax.Array) -> jax.Array:
+        x, headroom = (
+            multiply.operand(_load_factor(problem, refs, name, tile, step)),
+            _headroom(problem, name),
+        )
+        return x if headroom == 1 else x * (1 / headroom)
+
     def add_block(step: jax.Array, sums: Sequence[jax.Array]) -> list[jax.Array]:
-        lhs = multiply.operand(_load_factor(problem, refs, "lhs", tile, step))
-        added = []
+        lhs, added = operand("lhs", step), []
         for name, total in zip(problem.rhs_names, sums, strict=True):
-            product = multiply(lhs, multiply.operand(_load_factor(problem, refs, name, tile, step)))
+            product = multiply(lhs, operand(name, step))
             added.append(total + _scaled(problem, refs, name, tile, product, step * config.block_k))
         return added
 
@@ -86,6 +92,11 @@ def _body(problem: MatmulProblem, config: Config, multiply: Multiplier, refs: Re
         triton.store(refs[name], block, *place)
 
 
+def _headroom(problem: MatmulProblem, factor: str) -> float:
+    """Codes that meet codes need none."""
+    return 1.0 if problem.lhs_block and problem.rhs_block else problem.headroom(factor)
+
+
 def _leading(problem: MatmulProblem, name: str, tile: Tile) -> tuple[Position, ...]:
     batch = tile.batch if {**problem.inputs, **problem.outputs}[name].shape[0] > 1 else 0
     return (batch, tile.group) if "group" in problem.labels(name) else (batch,)
@@ -108,7 +119,7 @@ def _scaled(
     k: jax.Array | None = None,
 ) -> jax.Array:
     """Applies the scales that change along k to the block at `k`, and the others to the whole sum."""
-    scales = []  # They meet first: a sum times the larger one alone may overflow.
+    scales = []
     for factor in ("lhs", rhs_name):
         block, name = problem.block(factor), f"{factor}_scale"
         if block is None or (problem.scale_depth(factor) is None) != (k is None):
@@ -121,7 +132,8 @@ def _scaled(
         if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
             scale = jnp.where(tile.stop_step > 0, scale, 0)
         scales.append(scale)
-    return product * functools.reduce(jnp.multiply, scales) if scales else product
+    headroom = _headroom(problem, "lhs") * _headroom(problem, rhs_name) if k is None else 1.0
+    return epilogue.scaled(product, scales, headroom)
 
 
 def _block_of(position: Position, size: int) -> Position:
