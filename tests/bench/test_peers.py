@@ -82,10 +82,11 @@ def test_a_peer_in_pytorch_is_laid_out_checked_and_timed(torch, monkeypatch):
     ("peer", "module", "options"),
     [
         ("fa2", "torch", {"queries": 512, "causal": True, "backward": True}),
+        ("fa3", "flash_attn3_jax", {"queries": 512, "backward": True}),
         ("fa3-fwd", "fa3_fwd_interface", {"queries": 64, "page_size": 64, "prompts": 1}),
         ("fa3-fwd", "fa3_fwd_interface", {"page_size": 64, "latent": True, "dim": 576, "value_dim": 512}),
     ],
-    ids=["training", "mixed", "latent"],
+    ids=["training", "unmasked", "mixed", "latent"],
 )
 def test_flash_attention_is_right_and_timed_by_its_kernels(peer, module, options):
     if importlib.util.find_spec(module) is None:

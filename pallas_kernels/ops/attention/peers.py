@@ -13,6 +13,7 @@ from pallas_kernels.core import compat
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.peer import Peer, import_tokamax, refuse, with_options
 from pallas_kernels.core.workload import Inputs
+from pallas_kernels.ops.attention import fa3
 from pallas_kernels.ops.attention.workload import Attention, by_hand, contiguous
 
 
@@ -82,22 +83,6 @@ def _cudnn_paged(call: Attention, inputs: Inputs) -> jax.Array:
         scale=call.dim**-0.5,
         mask_type=cudnn.MaskType.PADDING,
     )
-
-
-def _flash_attention_3(call: Attention, inputs: Inputs) -> jax.Array:
-    """Its causal mask ends at the last key, as ours does here. Documents go in its packed form."""
-    refuse(call, "soft_cap", "sinks", "alibi", "table", "bias", "uneven", "page_size", "cache_dtype")
-    library = importlib.import_module("flash_attn3_jax")
-    operands = [inputs[x] for x in ("query", "key", "value")]
-    window = (call.window - 1, 0) if call.window else (call.radius or -1,) * 2
-    options: dict[str, Any] = {"is_causal": call.looks_back, "window_size": window}
-    if not call.documents:
-        return library.flash_mha(*operands, **options)
-    starts = np.unique([0, *call.documents]) + call.keys * np.arange(call.batch)[:, None]
-    edges = np.append(starts, call.batch * call.keys).astype(np.int32)
-    options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), int(np.diff(edges).max()))
-    packed = (x.reshape(-1, *x.shape[2:]) for x in operands)
-    return library.flash_mha_varlen(*packed, jnp.asarray(edges), **options).reshape(call.out_shape)
 
 
 def _sdpa_layout(call: Attention, inputs: Inputs) -> Inputs:
@@ -180,7 +165,7 @@ PEERS = {
         needs="fa3_fwd_interface",
         torch_layout=_fa3_forward_layout,
     ),
-    "fa3": Peer("FlashAttention-3", _flash_attention_3, needs="flash_attn3_jax"),
+    "fa3": Peer("FlashAttention-3", fa3.attend, needs=fa3.LIBRARY),
     "tokamax-mosaic": Peer("tokamax Mosaic", _mosaic, _with_dense_mask, needs="tokamax"),
     "tokamax-triton": Peer("tokamax Triton", _triton, _with_dense_mask, needs="tokamax"),
     "ours-plain": Peer("our plain case", Attention.forward, _plain, is_yardstick=True, is_ours=True),
