@@ -35,11 +35,23 @@ class Head:
     def operands(self, inputs: Arrays) -> dict[str, jax.Array]:
         return {name: inputs[name].astype(x.dtype) for name, x in self.problem.operands}
 
-    def run(self, operands: Arrays, gradients: tuple[str, ...] = (), **cotangents: jax.Array) -> Arrays:
+    def run(
+        self,
+        operands: Arrays,
+        gradients: tuple[str, ...] = (),
+        narrows: bool = False,
+        **cotangents: jax.Array,
+    ) -> Arrays:
         inputs = {**operands, **(cotangents if gradients else {})}
-        return self.launch(
-            dataclasses.replace(self.problem, gradients=gradients).with_operands(inputs), inputs
-        )
+        problem = dataclasses.replace(self.problem, gradients=gradients, narrows_x_gradient=narrows)
+        return self.launch(problem.with_operands(inputs), inputs)
+
+    def can_narrow(self, wanted: dict[str, Any]) -> bool:
+        return "x" in wanted and wanted["x"] == self.problem.inputs["x"].dtype
+
+    def defers(self, wanted: dict[str, Any], weights: jax.Array | None) -> bool:
+        """Whether the backward pass makes the gradients, from new logits."""
+        return weights is None or (self.problem.prefers_recomputing and self.can_narrow(wanted))
 
     def results(self, inputs: Arrays, outputs: Arrays) -> dict[str, jax.Array]:
         losses = outputs["losses"]
@@ -69,12 +81,13 @@ def _forward(head: Head, primals: dict[str, CustomVJPPrimal]) -> tuple[dict[str,
     inputs = {name: primal.value for name, primal in primals.items()}
     wanted = {name: primal.value.dtype for name, primal in primals.items() if primal.perturbed}
     operands, weights = head.operands(inputs), inputs.get("weights")
+    defers = head.defers(wanted, weights)
     outputs = (
-        head.run(operands) if weights is None else head.run(operands, _trained(wanted), d_losses=weights)
+        head.run(operands) if defers else head.run(operands, _trained(wanted), d_losses=inputs["weights"])
     )
     kept = {name: outputs[name] for name in outputs if name.startswith("d_")}
     kept |= {"d_weights": outputs["losses"]} if "weights" in wanted else {}
-    may_recompute = weights is None or head.returns_log_sum_exp
+    may_recompute = defers or head.returns_log_sum_exp
     saved = _Saved(operands if may_recompute else {}, kept, weights, tuple(wanted.items()), tuple(inputs))
     return head.results(inputs, outputs), saved
 
@@ -85,9 +98,11 @@ def _backward(head: Head, saved: _Saved, cotangents: dict[str, Any]) -> tuple[di
     gradients = {name: x * d_loss for name, x in saved.outputs.items()}
     d_residual = cotangents.get("log_sum_exp")
     others = {} if isinstance(d_residual, SymbolicZero | None) else {"d_log_sum_exp": d_residual}
-    if saved.weights is None or others:
+    if head.defers(wanted, saved.weights) or others:
         d_losses = d_loss if saved.weights is None else d_loss * saved.weights
-        outputs = head.run(saved.operands, _trained(wanted), d_losses=d_losses, **others)
+        outputs = head.run(
+            saved.operands, _trained(wanted), head.can_narrow(wanted), d_losses=d_losses, **others
+        )
         gradients |= {f"d_{x}": sharding.like(outputs[f"d_{x}"], saved.operands[x]) for x in _trained(wanted)}
     by_input = {name: gradients[f"d_{name}"].astype(dtype) for name, dtype in wanted.items()}
     return (dict.fromkeys(saved.names) | by_input,)

@@ -7,7 +7,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
-from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, head
+from pallas_kernels.ops.loss import problem
+from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, both_passes, head
 from tests.support.comparing import assert_close, normal
 from tests.support.products import IMPLEMENTATIONS, hopper_tile, named
 
@@ -54,6 +55,20 @@ def test_every_backend_of_the_products_has_the_loss():
 def test_values_and_gradients(implementation, case):
     sizes, options = CASES[case]
     assert_accurate(*head(**sizes), **options, ours={"implementation": implementation, "chunk_size": 80})
+
+
+@pytest.mark.parametrize("implementation", [named(None), named("hopper", slow=True)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_large_x_with_few_classes_is_not_copied_unless_it_holds_nan(monkeypatch, implementation, reduction):
+    monkeypatch.setattr(problem, "_LARGE_X_BYTES", 0)
+    x, w, labels = head((61,), 24, 7)
+    options = {"reduction": reduction, "implementation": implementation}
+    clean = assert_accurate(x, w, labels, reduction=reduction, ours={"implementation": implementation})
+    x[labels < 0] = np.nan
+    dirty = both_passes(pk.linear_cross_entropy, labels, {"x": x, "w": w}, **options)
+    jax.tree.map(np.testing.assert_array_equal, dirty, clean)
+    step = jax.jit(jax.grad(lambda w: pk.linear_cross_entropy(x, w, labels, **options).sum()))
+    assert "stablehlo.case" in step.lower(w).as_text()
 
 
 @pytest.mark.quick
