@@ -303,6 +303,39 @@ def tma_counts_packed_elements() -> bool:
     return hasattr(launch_context, "SubBytePackingTransform")
 
 
+def tma_descriptor(context: Any, array: Any, box: tuple[int, ...], swizzle: int) -> Any:
+    """Its 64-bit address. Mosaic's own copies refuse a box that is narrower than its swizzle."""
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    pointer = context._get_tma_desc(array, (), None, box, swizzle, None)
+    return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
+
+
+def barrier_address(barrier: Any) -> jax.Array:
+    """Of `barriers.at[index]` in shared memory, for one warp. `inline_mgpu` takes no barriers."""
+    (index,) = barrier.transforms[0].indices
+    return _first_barrier_address().bind(barrier.ref) + 8 * index
+
+
+@functools.cache
+def _first_barrier_address() -> Primitive:
+    from jax._src.pallas.mosaic_gpu import core, lowering
+    from jax.experimental.mosaic import gpu as mgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    primitive = Primitive("barrier_address")
+    primitive.def_abstract_eval(lambda _: jax.core.ShapedArray((), jax.numpy.int32))
+
+    @lowering.register_lowering_rule(primitive, *core.LANExWARP_SEMANTICS)
+    def _(_: Any, barriers: Any) -> Any:
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[0].get_ptr())
+        return mgpu.FragmentedArray.splat(address, (), is_signed=True)
+
+    return primitive
+
+
 def from_registers(registers: Any, layout: Any, *, is_signed: bool | None = None) -> Any:
     """A Mosaic array made of one thread's registers. Its constructor has only private arguments."""
     from jax.experimental.mosaic import gpu as mgpu

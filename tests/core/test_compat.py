@@ -251,6 +251,23 @@ def test_tma_counts_packed_elements():
     assert compat.tma_counts_packed_elements() == (jax.__version_info__ >= (0, 12, 2))
 
 
+def narrow_loads():
+    """The Mosaic module of a forward kernel whose heads end inside a chunk."""
+    x = jax.ShapeDtypeStruct((1, 256, 3, 72), jnp.bfloat16)
+    (kernel,) = offline.mosaic_kernels(offline.lower_for(pk.flash_attention, x, x, x))
+    return kernel.text
+
+
+def test_tma_descriptor():
+    text = narrow_loads()
+    assert text.count("callee = @mosaic_gpu_init_tma_desc") == 7  # Two boxes of each operand, and the output.
+    assert "@elected cp.async.bulk.tensor.4d" in text
+
+
+def test_barrier_address():
+    assert "@elected mbarrier.expect_tx" in narrow_loads()
+
+
 def test_from_registers():
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.create()

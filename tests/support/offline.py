@@ -94,6 +94,7 @@ class MosaicKernel:
     """What it was lowered for, such as "sm_80"."""
     shared_bytes: int
     """What a block asks for. Neither Mosaic nor ptxas compares it with the chip's."""
+    text: str = dataclasses.field(repr=False, compare=False, default="")
 
 
 def mosaic_kernels(lowered):
@@ -113,7 +114,9 @@ def mosaic_kernels(lowered):
                 (launch,) = _operations(kernel, "gpu.launch")
                 dynamic = launch.operands[-1].owner.attributes["value"].value
                 shared = dynamic + scratch_bytes(())
-                found.append(MosaicKernel(about["sym_name"].value, "sm_{}{}".format(*digits), shared))
+                found.append(
+                    MosaicKernel(about["sym_name"].value, "sm_{}{}".format(*digits), shared, str(kernel))
+                )
         context.allow_unregistered_dialects = False  # JAX uses it again.
     return found
 

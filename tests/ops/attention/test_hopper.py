@@ -14,6 +14,7 @@ from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.attention import softmax
 from pallas_kernels.ops.attention.hopper.schedule import Schedule
 from pallas_kernels.ops.attention.plan import Plan
+from tests.ops.attention.harness import Case, inputs
 from tests.support import offline
 
 AXES = ("batch", "head", "tile")
@@ -58,6 +59,25 @@ def test_slices_of_the_sums_meet_the_heads_in_the_order_of_the_tiles(sizes, slic
     schedule = Schedule.cached(sizes, 4, heads_at_once, minor=minor, by_cost=True)
     assert groups(schedule.with_tiles(slices)) == groups(schedule)
     assert sum(map(len, groups(schedule))) == sizes["batch"] * sizes["head"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({"queries": 70, "keys": 270, "dim": 72, "heads": 2, "kv_heads": 1}, {}),
+        pytest.param(
+            {"queries": 130, "keys": 256, "dim": 128}, {"return_residual": True}, marks=pytest.mark.slow
+        ),
+        pytest.param({"queries": 40, "keys": 100, "dim": 128, "value_dim": 64}, {}, marks=pytest.mark.slow),
+    ],
+    ids=["groups", "two tiles", "one tile"],
+)
+def test_a_block_carries_dq_through_the_tiles_of_its_heads(monkeypatch, shape, options):
+    """Two blocks share three heads or more, so one parks its sums where another head's were."""
+    by_heads = Schedule.by_heads
+    monkeypatch.setattr(Schedule, "by_heads", lambda sizes, cores: by_heads(sizes, 2))
+    case = Case(inputs(3, **{"heads": 1} | shape) | options)
+    case.check("hopper", config={"backward": {"carries_dq": True, "group_splits": 1}})
 
 
 @pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])

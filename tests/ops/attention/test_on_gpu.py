@@ -150,6 +150,7 @@ def test_the_backward_kernel_zeroes_and_converts_all_of_dq(shape, kv_heads, dtyp
 
 CONFIG_CASES = {
     "causal": Case(inputs(2, 700, heads=4, kv_heads=2, dim=128) | {"is_causal": True}),
+    "short": Case(inputs(70, 200, heads=2, dim=72)),
     "packed": Case(inputs(2, 520) | {"segment_ids": np.sort(np.int32(abs(normal((2, 520))) * 2))}),
 }
 SHARES = 3

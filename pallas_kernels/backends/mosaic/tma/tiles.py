@@ -21,6 +21,7 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.backends.mosaic.common import interpreter, layouts, ptx
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_THREADS, Index, Ref
+from pallas_kernels.backends.mosaic.tma import narrow_box
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 
 CHUNK_BYTES = 128
@@ -101,14 +102,27 @@ class Tile:
         return dataclasses.replace(self, first_column=self.first_column + first, columns=count)
 
     def load(self, source: Ref, index: tuple[Index, ...], barrier: Ref, *, rows_axis: int) -> None:
-        """Starts to copy from global memory. `index` is the first element; the last axis has the columns."""
-        for chunk, window in self._windows(source, index, rows_axis):
-            plgpu.copy_gmem_to_smem(window, chunk, barrier)
+        """Starts to copy from global memory. `index` is the first element; the last axis has the columns.
 
-    def store(self, target: Ref, index: tuple[Index, ...], *, rows_axis: int) -> None:
+        Only a lone warp may load a tile that ends inside a chunk. The rest of that chunk is then undefined.
+        """
+        width = chunk_width(self.dtype)
+        for number, (chunk, window) in enumerate(self._windows(source, index, rows_axis)):
+            if (left := self.columns - number * width) < width and not interpreter.is_active():
+                corner = *index[:-1], index[-1] + number * width
+                narrow_box.load(source, corner, rows_axis, chunk, left, barrier)
+            else:
+                plgpu.copy_gmem_to_smem(window, chunk, barrier)
+
+    def store(
+        self, target: Ref, index: tuple[Index, ...], *, rows_axis: int, when: jax.Array | None = None
+    ) -> None:
         """Starts to copy to global memory, as one group for `wait_for_stores`."""
         for chunk, window in self._windows(target, index, rows_axis):
-            plgpu.copy_smem_to_gmem(chunk, window, commit_group=interpreter.is_active())
+            if interpreter.is_active():
+                pl.when(when is None or when)(functools.partial(plgpu.copy_smem_to_gmem, chunk, window))
+            else:
+                plgpu.copy_smem_to_gmem(chunk, window, when, commit_group=False)
         if not interpreter.is_active():
             plgpu.commit_smem_to_gmem_group()
 
@@ -130,12 +144,22 @@ class Tile:
             plgpu.commit_smem_to_gmem_group()
 
     def write_through(
-        self, value: jax.Array, target: Ref, index: tuple[Index, ...], *, rows_axis: int
+        self,
+        value: jax.Array,
+        target: Ref,
+        index: tuple[Index, ...],
+        *,
+        rows_axis: int,
+        is_free: bool = False,
     ) -> None:
-        """Stores registers to global memory by way of this tile, in as many rounds as its width needs."""
+        """Stores registers to global memory by way of this tile, in as many rounds as its width needs.
+
+        It waits for earlier stores, which queue behind the loads, unless none reads the tile: it `is_free`.
+        """
         for first in range(0, value.shape[1], self.columns):
             part = value[:, first : first + self.columns]
-            wait_for_stores()
+            if first or not is_free:
+                wait_for_stores()
             self.write(part)
             plgpu.commit_smem()
             corner = (*index[:-1], index[-1] + first)

@@ -91,9 +91,12 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
     shapes = [*(() if problem.reproducible else fused), *apart]
     splits = [count for count in range(1, problem.group + 1) if problem.group % count == 0]
     timed = []
-    for (sweeps, block_q, block_k), stages, group_splits in itertools.product(shapes, _STAGE_PENALTY, splits):
-        config = BackwardConfig(sweeps, block_q, block_k, stages, 1, group_splits)
+    every = itertools.product(shapes, _STAGE_PENALTY, splits, (False, True))
+    for (sweeps, block_q, block_k), stages, group_splits, carries_dq in every:
+        config = BackwardConfig(sweeps, block_q, block_k, stages, 1, group_splits, carries_dq)
         passes = kernels.gradient_kernels(problem, config)
+        if config.carries_dq and not plan.can_carry_dq(problem, passes[0]):
+            continue
         time = sum(_kernel_time(problem, kernel, chip) for kernel in passes)
         if time == math.inf:
             continue
@@ -135,10 +138,11 @@ def _kernel_time(problem: AttentionProblem, kernel: GradientKernel, chip: Chip) 
     if _option_registers(problem, kernel.blocking) > spare + _OPTION_REGISTERS:
         step *= _SPILL_PENALTY
     steps = _steps(problem, kernel.blocking) * kernel.heads_per_tile + 1
+    steps = steps.sum(keepdims=True) if kernel.carries_dq else steps
     time = _makespan(steps, problem.batch * problem.heads // kernel.heads_per_tile, chip) * step
 
     # Beside the steps: what zeroing and converting dQ holds up, and adding up a split group.
-    moved = 7 * problem.queries * problem.heads * problem.dim * kernel.adds_queries
+    moved = 7 * problem.queries * problem.heads * problem.dim * kernel.is_atomic
     if kernel.by_keys and kernel.heads_per_tile < problem.group:
         moved += 4 * problem.keys * (problem.heads // kernel.heads_per_tile) * kept
     return (time + 1e9 * problem.batch * moved / chip.bandwidth) * _STAGE_PENALTY[kernel.stages]

@@ -75,9 +75,11 @@ class Scratch(NamedTuple):
 
 
 def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Scratch | None:
-    """The roomiest scratch that fits: a second query slot if possible, and whole rows of the output."""
+    """The roomiest scratch that fits: a second query slot, and a slot of whole rows for each output."""
     ring = functools.partial(tiles.allocate_ring, dtype=problem.dtype, consumers=config.consumers)
-    for query_stages, staged in ((2, problem.value_dim), (1, problem.value_dim), (1, 128), (1, 64)):
+    whole = problem.value_dim
+    apart = [(2, 2, whole)] if "out_error" in problem.outputs else []
+    for query_stages, out_slots, staged in (*apart, (2, 1, whole), (1, 1, whole), (1, 1, 128), (1, 1, 64)):
         scratch = Scratch(
             queries=ring(query_stages, config.block_q, problem.dim),
             keys=pages.allocate_ring(
@@ -87,7 +89,7 @@ def allocate(problem: AttentionProblem, config: ForwardConfig, chip: Chip) -> Sc
                 problem, "value", config.stages, config.block_k, consumers=config.consumers
             ),
             bias=auxiliary.allocate_bias(problem, config.blocking, config.stages, config.consumers),
-            out=tiles.allocate(config.consumers, WARPGROUP_ROWS, staged, problem.dtype),
+            out=tiles.allocate(out_slots * config.consumers, WARPGROUP_ROWS, staged, problem.dtype),
             work=schedule.allocate_pipeline(config.consumers, mma.ONES_SHAPE),
             edge=pages.allocate_edge(problem, config.block_k),
         )
@@ -187,6 +189,10 @@ class _Role:
         """A mixed batch may leave a block without any tile."""
         return items > 0 if self.problem.has("query_rows") else True
 
+    def _depth(self, name: str) -> int:
+        """The columns that the products may read."""
+        return mma.padded_depth(self.refs[name].shape[-1], self.problem.dtype)
+
 
 class _Producer(_Role):
     """Item i of the value ring belongs to item i - 1 of the key ring. The first one is never used."""
@@ -222,7 +228,8 @@ class _Producer(_Role):
 
     def _load(self, name: str, ring: Ring, item: jax.Array, place: Place) -> None:
         slot, barrier = ring.acquire(item)
-        tile, (batch, head, block) = Tile.of(ring.data, slot), place
+        columns = None if name != "query" and self.problem.has("page_table") else self._depth(name)
+        tile, (batch, head, block) = Tile.of(ring.data, slot, columns), place
         if name == "value" and self.scratch.edge is not None:
             corner = (batch, block * tile.rows, head)
             pages.load_values(self.problem, self.refs, tile, corner, barrier, self.scratch.edge)
@@ -322,7 +329,7 @@ class _Consumer(_Role):
         """Issues a step's products. Returns its scores, and the output that is still being added to."""
         queries, keys = self.scratch.queries, self.scratch.keys
         block = self._block(work, step).prefetched()
-        depth = mma.padded_depth(self.problem.dim, self.problem.dtype)
+        depth = self._depth("query")
         rows = Tile.of(queries.data, queries.slot(number), depth)
         columns = Tile.of(keys.data, keys.wait(item), depth).T
         self.ping_pong.wait()
@@ -354,13 +361,16 @@ class _Consumer(_Role):
 
     def _store(self, place: Place, rows: Rows, out: jax.Array) -> None:
         (batch, head, _), block = place, self._rows(place, jnp.int32(0))
-        staging = Tile.of(self.scratch.out, self.index)
+        consumers = self.config.consumers
         for name, x in self.accumulation.finish(block, rows, out).items():
+            has_own_slot = name == "out_error" and self.scratch.out.shape[0] > consumers
+            staging = Tile.of(self.scratch.out, self.index + has_own_slot * consumers)
             if self.problem.has("query_rows"):
                 prompts.store(block, name, x, staging)
             elif name in OUTPUT:
                 x = lax.bitcast_convert_type(x, staging.dtype)
-                staging.write_through(x, self.refs[name], (batch, block.first_row, head, 0), rows_axis=1)
+                corner = batch, block.first_row, head, 0
+                staging.write_through(x, self.refs[name], corner, rows_axis=1, is_free=has_own_slot)
             else:
                 self.refs[name][batch, head, pl.ds(block.first_row, WARPGROUP_ROWS)] = x
 

@@ -49,6 +49,8 @@ class Schedule:
     heads_per_plan: int = 1
     draws_all: bool = False
     """A block draws its first tile too, so that no tile belongs to a block that has not started."""
+    run: int = 1
+    """So many tiles in a row go to one block."""
 
     @classmethod
     def cached(
@@ -73,6 +75,12 @@ class Schedule:
         return cls(
             tuple(sorted(sizes.items(), key=lambda digit: digit[0] not in shared)), blocks, by_cost=False
         )
+
+    @classmethod
+    def by_heads(cls, sizes: dict[str, int], cores: int) -> Self:
+        """A block takes all tiles of a head, one after another."""
+        digits = tuple((axis, sizes[axis]) for axis in ("batch", "head", "tile"))
+        return cls(digits, min(cores, sizes["batch"] * sizes["head"]), by_cost=False, run=sizes["tile"])
 
     @property
     def tile_count(self) -> int:
@@ -176,7 +184,7 @@ class Queue:
             carry = body(number, Work(place["batch"], place["head"], tile, Visits(*visits)), carry)
             return self._next_index(index), number + 1, carry
 
-        index = self._draw() if self.schedule.draws_all else lax.axis_index("block")
+        index = self._draw() if self.schedule.draws_all else lax.axis_index("block") * self.schedule.run
         first = (index, jnp.int32(0), carry)
         _, tiles, carry = lax.while_loop(lambda state: state[0] < self.schedule.tile_count, take, first)
         self._post_end(tiles)
@@ -196,6 +204,9 @@ class Queue:
 
     def _next_index(self, previous: jax.Array) -> jax.Array:
         """With a counter, tiles go to whichever block asks first. Without one they are dealt in rotation."""
+        if (run := self.schedule.run) > 1:
+            ends_run = divide(previous + 1, run)[1] == 0
+            return previous + 1 + ends_run.astype(jnp.int32) * (run * (self.schedule.blocks - 1))
         if "counters" not in self.refs or interpreter.is_active():
             return previous + self.schedule.blocks
         return self._draw() + (0 if self.schedule.draws_all else self.schedule.blocks)

@@ -1,4 +1,4 @@
-"""The gradients that a backward consumer can make. One that its kernel does not make emits no code."""
+"""The gradients that a consumer adds up in registers. One that its kernel does not make emits no code."""
 
 import dataclasses
 from typing import Any
@@ -7,23 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common import layouts
-from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index, Ref
+from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import tiles
-from pallas_kernels.backends.mosaic.tma.fence import proxy_fence
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.ops.attention import scores
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     TILE,
-    TILE_END,
-    Exchange,
     GradientKernel,
     Scratch,
-    query_part,
 )
 from pallas_kernels.ops.attention.hopper.schedule import Work, select
 from pallas_kernels.ops.attention.problem import AttentionProblem
@@ -129,102 +124,3 @@ def in_registers(group: Warpgroup) -> tuple[NoGradient, NoGradient]:
         return d_value, NoGradient()
     kind = CentredDq if "key_centre" in group.refs and not kernel.by_keys else InRegisters
     return d_value, kind(group, kernel.resident[0], kernel.streamed[0], scale)
-
-
-@dataclasses.dataclass(frozen=True)
-class NoAtomicDq:
-    """The interface of a dKV kernel's share of dQ, which each step adds to global memory."""
-
-    group: Warpgroup
-
-    @property
-    def held(self) -> tuple[str, ...]:
-        """The resident operands whose slots `staging` takes."""
-        return self.group.kernel.resident[:1]
-
-    def staging(self, number: jax.Array) -> Tile:
-        """The tile that stays longest: the keys that dQ is made of, and then the buffer for the epilogue."""
-        ring = self.group.scratch.rings[self.held[0]]
-        return Tile.of(ring.data, ring.slot(number))
-
-    def prefetch(self, work: Work) -> Any:
-        """Starts what `begin_tile` needs, before the wait for the resident operands."""
-
-    def begin_tile(self, number: jax.Array, prefetched: Any) -> None:
-        pass
-
-    def start(self, number: jax.Array, item: jax.Array, d_scores: Any) -> Any:
-        pass
-
-    def wait(self, running: Any, pending: int) -> Any:
-        """Waits for all products but the last `pending`."""
-        mma.drain(pending)
-
-    def add(self, block: RegisterBlock, d_query: Any) -> None:
-        pass
-
-    def end_tile(self) -> None:
-        pass
-
-
-@dataclasses.dataclass(frozen=True)
-class AtomicDq(NoAtomicDq):
-    exchange: Exchange
-
-    def start(self, number: jax.Array, item: jax.Array, d_scores: Any) -> Any:
-        """Trades `d_scores` with the other consumer, and multiplies half of the result.
-
-        Two slots suffice: the other consumer wrote its last block only after it had read the one before.
-        """
-        shared, written = Tile.of(self.exchange.d_scores, item & 1), self.exchange.barriers.at[item & 1]
-        self.group.own_rows(shared).write(d_scores)
-        proxy_fence()
-        plgpu.barrier_arrive(written)
-        query, column = self._corner()
-        keys = self.staging(number).column_band(column, query_part(self.group.problem, self.group.kernel))
-        plgpu.barrier_wait(written)
-        return mma.start(shared.column_band(query, WARPGROUP_ROWS).T, keys)
-
-    def wait(self, running: Any, pending: int) -> Any:
-        tiles.wait_for_stores()
-        return mma.wait(running, pending)
-
-    def add(self, block: RegisterBlock, d_query: Any) -> None:
-        (query, column), staging = self._corner(), Tile.of(self.exchange.d_query, self.group.index)
-        staging.write(d_query)
-        plgpu.commit_smem()
-        corner = (block.batch, block.head, block.first_column + query, column)
-        staging.add_to(self.group.refs["dq_accumulator"], corner, rows_axis=2)
-
-    def end_tile(self) -> None:
-        """The other consumer's last product reads this one's rows of `staging` too."""
-        plgpu.barrier_arrive(self.exchange.barriers.at[TILE_END])
-        plgpu.barrier_wait(self.exchange.barriers.at[TILE_END])
-
-    def _corner(self) -> tuple[Index, Index]:
-        """Where this consumer's part of a block's dQ begins."""
-        if self.group.kernel.block > WARPGROUP_ROWS:
-            return self.group.index * WARPGROUP_ROWS, 0
-        return 0, self.group.index * query_part(self.group.problem, self.group.kernel)
-
-
-class CentredAtomicDq(AtomicDq):
-    """It multiplies a copy of the keys, less their centre."""
-
-    held = ()
-
-    def staging(self, number: jax.Array) -> Tile:
-        return Tile.of(self.exchange.centred_keys)
-
-    def prefetch(self, work: Work) -> Any:
-        return self.group.key_centre(work)
-
-    def begin_tile(self, number: jax.Array, prefetched: Any) -> None:
-        keys = self.group.own_rows(self.group.operand("key", number, prefetched.shape[1])).read()
-        self.group.own_rows(self.staging(number)).write(keys - prefetched)
-
-
-def atomic_dq(group: Warpgroup) -> NoAtomicDq:
-    if (exchange := group.scratch.exchange) is None:
-        return NoAtomicDq(group)
-    return (AtomicDq if exchange.centred_keys is None else CentredAtomicDq)(group, exchange)

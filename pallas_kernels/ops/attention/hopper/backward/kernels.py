@@ -31,6 +31,7 @@ from pallas_kernels.ops.attention.hopper.backward.plan import (
     TILE,
     GradientKernel,
     allocate,
+    carried_shape,
     converts_dq,
 )
 from pallas_kernels.ops.attention.hopper.schedule import Schedule
@@ -51,6 +52,8 @@ class BackwardConfig:
     heads_at_once: int
     group_splits: int
     """The tiles among which a key head's query heads are divided, to fill the chip."""
+    carries_dq: bool = False
+    """With one kernel and few tiles of keys: a block takes a whole head, so that dQ needs no atomics."""
 
 
 def gradient_kernels(problem: AttentionProblem, config: BackwardConfig) -> list[GradientKernel]:
@@ -61,7 +64,9 @@ def gradient_kernels(problem: AttentionProblem, config: BackwardConfig) -> list[
         3: [("value",), ("key", *bias)],
     }[config.sweeps]
     heads = problem.group // config.group_splits
-    found = [GradientKernel("keys", makes, config.block_q, config.stages, heads) for makes in by_keys]
+    found = [
+        GradientKernel("keys", x, config.block_q, config.stages, heads, config.carries_dq) for x in by_keys
+    ]
     return (
         found
         if config.sweeps == 1
@@ -116,7 +121,12 @@ def _run(
         )
         for name in kernel.in_registers
     }
-    if converts_dq(problem, kernel, chip):
+    if kernel.carries_dq:
+        stored["carried_dq"] = jax.ShapeDtypeStruct(
+            (order.blocks, *carried_shape(problem, kernel)), jnp.float32
+        )
+        stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
+    elif converts_dq(problem, kernel, chip):
         order = dataclasses.replace(order, draws_all=True)
         stored["dq_accumulator"] = sums.pop("dq_accumulator")
         stored["d_query"] = jax.ShapeDtypeStruct(arrays["query"].shape, problem.dtype)
@@ -144,7 +154,9 @@ def _schedule(
         "head": problem.heads // kernel.heads_per_tile,
         "tile": pl.cdiv(problem.keys if kernel.by_keys else problem.queries, TILE),
     }
-    if problem.reproducible and "bias" in kernel.makes:
+    if kernel.carries_dq:
+        order = Schedule.by_heads(sizes, chip.cores)
+    elif problem.reproducible and "bias" in kernel.makes:
         batch, heads, _, keys = problem.inputs["bias"].shape
         shared = tuple(axis for axis, size in zip(sizes, (batch, heads, keys), strict=True) if size == 1)
         order = Schedule.serial(sizes, chip.cores, shared)
@@ -159,7 +171,7 @@ def _schedule(
 def _sums(problem: AttentionProblem, kernel: GradientKernel) -> dict[str, jax.ShapeDtypeStruct]:
     """What a kernel adds into, in whole blocks."""
     queries, sums = pl.align_to(problem.queries, kernel.block), {}
-    if kernel.adds_queries:
+    if kernel.is_atomic:
         columns = tiles.chunk_count(problem.dim, jnp.float32) * tiles.chunk_width(jnp.float32)
         shape = (problem.batch, problem.heads, queries, columns)
         sums["dq_accumulator"] = jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -31,7 +31,7 @@ from pallas_kernels.ops.attention import mosaic_tables, scores
 from pallas_kernels.ops.attention.backward import ROWS
 from pallas_kernels.ops.attention.hopper import sequences
 from pallas_kernels.ops.attention.hopper.auxiliary import RegisterBlock
-from pallas_kernels.ops.attention.hopper.backward import gradients, maxima
+from pallas_kernels.ops.attention.hopper.backward import dq_share, gradients, maxima
 from pallas_kernels.ops.attention.hopper.backward.dq_accumulator import DqAccumulator, NoDqAccumulator
 from pallas_kernels.ops.attention.hopper.backward.plan import (
     CONSUMERS,
@@ -40,6 +40,7 @@ from pallas_kernels.ops.attention.hopper.backward.plan import (
     Scratch,
     converts_dq,
     held_columns,
+    prefetches_dq,
     width,
 )
 from pallas_kernels.ops.attention.hopper.schedule import Queue, Schedule, Work
@@ -65,7 +66,7 @@ def body(
 
     def consume(index: jax.Array) -> None:
         group = gradients.Warpgroup(problem, kernel, refs, scratch, index)
-        _Consumer(*shared, group, *gradients.in_registers(group), gradients.atomic_dq(group)).run()
+        _Consumer(*shared, group, *gradients.in_registers(group), dq_share.share_of(group)).run()
 
     specialise(_Producer(*shared).run, consume, consumers=CONSUMERS, assist=accumulator.assist)
 
@@ -144,7 +145,7 @@ class _Consumer(_Role):
     d_value: gradients.NoGradient
     d_own: gradients.NoGradient
     """dK, or in a dQ kernel dQ."""
-    atomic_dq: gradients.NoAtomicDq
+    share: dq_share.NoShare
     values: jax.Array | None = None
     """This tile's `held_columns`, in steps that need no mask."""
 
@@ -154,21 +155,21 @@ class _Consumer(_Role):
         self.accumulator.end()
 
     def _tile(self, number: jax.Array, work: Work, items: jax.Array) -> jax.Array:
-        rings, prefetched = self.scratch.rings, self.atomic_dq.prefetch(work)
+        rings, prefetched = self.scratch.rings, self.share.prefetch(work)
         for name in self.kernel.resident:
             rings[name].wait(number)
-        self.atomic_dq.begin_tile(number, prefetched)
+        self.share.begin_tile(number, prefetched)
         nothing = items, (self.d_value.zeros(), self.d_own.zeros())
         items, totals = self._each_head(work, functools.partial(self._head, number, work), nothing)
-        for name in self.kernel.resident[len(self.atomic_dq.held) :]:
+        for name in self.kernel.resident[len(self.share.held) :]:
             rings[name].release(number)
 
-        self.atomic_dq.end_tile()
+        self.share.end_tile()
         for gradient, total in zip((self.d_value, self.d_own), totals, strict=True):
-            gradient.store(total, work, self.group.own_rows(self.atomic_dq.staging(number)))
+            gradient.store(total, work, self.group.own_rows(self.share.staging(number)))
         self.accumulator.after_tile(work, later_stores=len(self.kernel.in_registers))
         tiles.wait_for_stores()
-        for name in self.atomic_dq.held:
+        for name in self.share.held:
             rings[name].release(number)
         return items
 
@@ -195,16 +196,19 @@ class _Consumer(_Role):
         first, second = (self.scratch.rings[name] for name in self.kernel.streamed)
         before, after = (self.d_own, gradients.NoGradient())[:: 1 if self.d_value.products else -1]
 
+        earlier = self.share.earlier(block) if prefetches_dq(self.problem) else None
         weights, d_scores = self._recompute(number, item, block, partial=partial)
         d_value = self.d_value.start(d_value, weights, item)
-        d_query = self.atomic_dq.start(number, item, d_scores)
+        d_query = self.share.start(number, item, d_scores)
+        if earlier is None:  # after the fence in `start`, which would wait for the loads
+            earlier = self.share.earlier(block)
         d_own = before.start(d_own, d_scores, item)
-        d_query = self.atomic_dq.wait(d_query, pending=before.products)
+        d_query = self.share.wait(d_query, pending=before.products)
         second.release(item, fence=False)
         d_own = after.start(d_own, d_scores, item)
-        self.atomic_dq.add(block, d_query)  # while the last product runs
+        self.share.add(block, d_query, earlier)  # while the last product runs
         mma.drain()
-        # A dKV kernel read the statistics by ordinary loads. Atomic dQ has fenced since.
+        # A dKV kernel read the statistics by ordinary loads. Its share of dQ has fenced since.
         first.release(item, fence=self.kernel.by_keys and not self.kernel.adds_queries)
         self.scratch.bias.release(item)
         return item + 1, (d_value, d_own)

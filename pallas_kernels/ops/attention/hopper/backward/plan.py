@@ -5,6 +5,7 @@ import functools
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Ref
@@ -12,6 +13,7 @@ from pallas_kernels.backends.mosaic.common.launch import scratch_bytes
 from pallas_kernels.backends.mosaic.tma import tiles
 from pallas_kernels.backends.mosaic.tma.ring_buffer import Ring
 from pallas_kernels.core.chip import Chip
+from pallas_kernels.ops.attention import visibility
 from pallas_kernels.ops.attention.backward import ROWS, centres_keys
 from pallas_kernels.ops.attention.hopper import auxiliary, schedule
 from pallas_kernels.ops.attention.hopper.auxiliary import NoBias
@@ -37,6 +39,8 @@ class GradientKernel:
     stages: int
     heads_per_tile: int = 1
     """The query heads that stream past a tile of keys."""
+    carries_dq: bool = False
+    """A block takes all tiles of a head, and carries dQ from one to the next. So it needs no atomics."""
 
     @property
     def by_keys(self) -> bool:
@@ -69,12 +73,16 @@ class GradientKernel:
 
     @property
     def adds_queries(self) -> bool:
-        """Whether it adds dQ to global memory atomically."""
+        """Whether it sums dQ in global memory."""
         return self.by_keys and "query" in self.makes
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.adds_queries and not self.carries_dq
 
 
 class Exchange(NamedTuple):
-    """For atomic dQ. Each consumer's part of it needs the score gradients of both."""
+    """For a dKV kernel's dQ. Each consumer's part of it needs the score gradients of both."""
 
     d_scores: Ref
     barriers: Ref
@@ -103,7 +111,7 @@ def held_columns(problem: AttentionProblem, kernel: GradientKernel) -> int:
     is_whole = problem.keys % TILE == 0 and not (
         problem.has("key_lengths") or problem.has("mask") or problem.mask_mod
     )
-    has_room = kernel.adds_queries and kernel.block == WARPGROUP_ROWS and is_plain and is_whole
+    has_room = kernel.is_atomic and kernel.block == WARPGROUP_ROWS and is_plain and is_whole
     return tiles.chunk_width(problem.dtype) if has_room else 0
 
 
@@ -134,14 +142,37 @@ def allocate(problem: AttentionProblem, kernel: GradientKernel, chip: Chip) -> S
 
 
 def _allocate_exchange(problem: AttentionProblem, kernel: GradientKernel) -> Exchange:
+    staged = problem.dtype if kernel.carries_dq else jnp.float32
     return Exchange(
         d_scores=tiles.allocate(2, TILE, kernel.block, problem.dtype),
         barriers=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=TILE_END + 1),
-        d_query=tiles.allocate(CONSUMERS, WARPGROUP_ROWS, query_part(problem, kernel), jnp.float32),
+        d_query=tiles.allocate(CONSUMERS, WARPGROUP_ROWS, query_part(problem, kernel), staged),
         centred_keys=tiles.allocate(1, TILE, problem.dim, problem.dtype) if centres_keys(problem) else None,
     )
 
 
 def converts_dq(problem: AttentionProblem, kernel: GradientKernel, chip: Chip) -> bool:
     """Otherwise XLA zeroes and converts the dQ accumulator. The gradient of a traced scale needs it whole."""
-    return kernel.adds_queries and problem.scale is not None and not chip.interpreted
+    return kernel.is_atomic and problem.scale is not None and not chip.interpreted
+
+
+def can_carry_dq(problem: AttentionProblem, kernel: GradientKernel) -> bool:
+    """The first and the last tile must meet every query, and each consumer store a chunk of columns.
+
+    A tile between them both loads and stores the sums, so with more tiles atomics are faster.
+    """
+    sees_all = visibility.is_static(problem) and problem.before is None and problem.after is None
+    is_short = problem.keys <= (3 if prefetches_dq(problem) else 2) * TILE
+    has_chunks = problem.dim > tiles.chunk_width(problem.dtype)
+    return kernel.adds_queries and sees_all and is_short and has_chunks and problem.scale is not None
+
+
+def prefetches_dq(problem: AttentionProblem) -> bool:
+    """Whether the carried sums fit in the registers beside the scores."""
+    return problem.dim + problem.value_dim <= 192
+
+
+def carried_shape(problem: AttentionProblem, kernel: GradientKernel) -> tuple[int, ...]:
+    """Of one block's float32 dQ: by query head, block of queries and consumer."""
+    blocks = pl.cdiv(problem.queries, kernel.block)
+    return kernel.heads_per_tile, blocks, CONSUMERS, WARPGROUP_ROWS, query_part(problem, kernel)
