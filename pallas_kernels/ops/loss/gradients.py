@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
 from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
 from pallas_kernels.dispatch import sharding
+from pallas_kernels.ops.loss import kept_logits
 from pallas_kernels.ops.loss.problem import LossProblem
 
 _TRAINED = ("x", "w", "bias")
@@ -35,23 +37,11 @@ class Head:
     def operands(self, inputs: Arrays) -> dict[str, jax.Array]:
         return {name: inputs[name].astype(x.dtype) for name, x in self.problem.operands}
 
-    def run(
-        self,
-        operands: Arrays,
-        gradients: tuple[str, ...] = (),
-        narrows: bool = False,
-        **cotangents: jax.Array,
-    ) -> Arrays:
+    def run(self, operands: Arrays, gradients: tuple[str, ...] = (), **cotangents: jax.Array) -> Arrays:
         inputs = {**operands, **(cotangents if gradients else {})}
-        problem = dataclasses.replace(self.problem, gradients=gradients, narrows_x_gradient=narrows)
-        return self.launch(problem.with_operands(inputs), inputs)
-
-    def can_narrow(self, wanted: dict[str, Any]) -> bool:
-        return "x" in wanted and wanted["x"] == self.problem.inputs["x"].dtype
-
-    def defers(self, wanted: dict[str, Any], weights: jax.Array | None) -> bool:
-        """Whether the backward pass makes the gradients, from new logits."""
-        return weights is None or (self.problem.prefers_recomputing and self.can_narrow(wanted))
+        return self.launch(
+            dataclasses.replace(self.problem, gradients=gradients).with_operands(inputs), inputs
+        )
 
     def results(self, inputs: Arrays, outputs: Arrays) -> dict[str, jax.Array]:
         losses = outputs["losses"]
@@ -63,7 +53,7 @@ class Head:
 @dataclasses.dataclass(frozen=True)
 class _Saved:
     operands: dict[str, jax.Array]
-    """For a backward pass that computes the logits again."""
+    """For a backward pass that has products of its own."""
     outputs: dict[str, jax.Array]
     weights: jax.Array | None
     wanted: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
@@ -81,28 +71,32 @@ def _forward(head: Head, primals: dict[str, CustomVJPPrimal]) -> tuple[dict[str,
     inputs = {name: primal.value for name, primal in primals.items()}
     wanted = {name: primal.value.dtype for name, primal in primals.items() if primal.perturbed}
     operands, weights = head.operands(inputs), inputs.get("weights")
-    defers = head.defers(wanted, weights)
-    outputs = (
-        head.run(operands) if defers else head.run(operands, _trained(wanted), d_losses=inputs["weights"])
-    )
+    if keeps_logits := kept_logits.suits(head.problem, wanted):
+        ones = jnp.ones_like(operands["labels"], head.problem.outputs["losses"].dtype)
+        outputs = head.run(operands, ("logits",), d_losses=ones)
+    else:
+        outputs = (
+            head.run(operands) if weights is None else head.run(operands, _trained(wanted), d_losses=weights)
+        )
     kept = {name: outputs[name] for name in outputs if name.startswith("d_")}
     kept |= {"d_weights": outputs["losses"]} if "weights" in wanted else {}
-    may_recompute = defers or head.returns_log_sum_exp
-    saved = _Saved(operands if may_recompute else {}, kept, weights, tuple(wanted.items()), tuple(inputs))
+    multiplies = keeps_logits or weights is None or head.returns_log_sum_exp
+    saved = _Saved(operands if multiplies else {}, kept, weights, tuple(wanted.items()), tuple(inputs))
     return head.results(inputs, outputs), saved
 
 
 def _backward(head: Head, saved: _Saved, cotangents: dict[str, Any]) -> tuple[dict[str, jax.Array | None]]:
     wanted, d_loss = dict(saved.wanted), cotangents["loss"]
     d_loss = ad.instantiate_zeros(ad.Zero(d_loss.aval)) if isinstance(d_loss, SymbolicZero) else d_loss
-    gradients = {name: x * d_loss for name, x in saved.outputs.items()}
+    gradients = {name: x * d_loss for name, x in saved.outputs.items() if name != "d_logits"}
     d_residual = cotangents.get("log_sum_exp")
     others = {} if isinstance(d_residual, SymbolicZero | None) else {"d_log_sum_exp": d_residual}
-    if head.defers(wanted, saved.weights) or others:
-        d_losses = d_loss if saved.weights is None else d_loss * saved.weights
-        outputs = head.run(
-            saved.operands, _trained(wanted), head.can_narrow(wanted), d_losses=d_losses, **others
-        )
+    d_losses = d_loss if saved.weights is None else d_loss * saved.weights
+    if "d_logits" in saved.outputs and not others:
+        kept = saved.operands, wanted, saved.outputs["d_logits"]
+        gradients |= kept_logits.gradients(head.problem, head.launch, *kept, d_losses)
+    elif saved.weights is None or others:
+        outputs = head.run(saved.operands, _trained(wanted), d_losses=d_losses, **others)
         gradients |= {f"d_{x}": sharding.like(outputs[f"d_{x}"], saved.operands[x]) for x in _trained(wanted)}
     by_input = {name: gradients[f"d_{name}"].astype(dtype) for name, dtype in wanted.items()}
     return (dict.fromkeys(saved.names) | by_input,)

@@ -9,9 +9,7 @@ Each chunk takes one product for its losses, and one more for each of d_x and d_
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -22,7 +20,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.composite import Composite, Device
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.precision import sum_dtype
-from pallas_kernels.core.problem import Arrays, PassName, Specs, bytes_of, describe_operands, is_symbolic
+from pallas_kernels.core.problem import Arrays, PassName, Specs, describe_operands, is_symbolic
 from pallas_kernels.ops.loss import products
 from pallas_kernels.ops.loss.products import Accumulation, Logits, weight_labels
 from pallas_kernels.ops.loss.softmax import Objective, Softmax, Vocabulary
@@ -35,10 +33,6 @@ _WIDE_COLUMN_UNIT = 8
 _FIRST_WORDS = 64
 _FEW_LOGITS = 2**21
 """A card passes over so many in the time of two launches."""
-_LARGE_X_BYTES = 2**26
-"""A pass over so many takes longer than a dozen launches, or than a branch, which may wait for the host."""
-_FEW_CLASSES = 256
-"""Up to here, the logits' product takes little more time than reading x."""
 _SYMBOLIC_CHUNKS = 8
 _FLOAT16_PEAK = 2.0**8
 """What the largest cotangent is scaled to. Probabilities of 2e-7 stay normal, and z_loss has room above."""
@@ -63,18 +57,15 @@ class LossProblem(Composite):
     precision: Any
     chunk_size: int | None
     gradients: tuple[str, ...] = ()
-    """The inputs whose gradients it gives."""
-    narrows_x_gradient: bool = False
-    """Whether d_x has the dtype of x, as nothing will scale it."""
+    """The inputs whose gradients it gives, or only "logits"."""
 
     @property
     def outputs(self) -> Specs:
         dtype = sum_dtype(self.inputs["x"].dtype)
         per_token = dict.fromkeys(("losses", "log_sum_exp"), self.inputs["labels"].update(dtype=dtype))
-        dtypes = {"x": self.inputs["x"].dtype} if self.narrows_x_gradient else {}
-        return per_token | {
-            f"d_{x}": self.inputs[x].update(dtype=dtypes.get(x, dtype)) for x in self.gradients
-        }
+        shapes = {name: x.shape for name, x in self.operands}
+        shapes["logits"] = (*shapes["labels"], self.vocabulary)
+        return per_token | {f"d_{name}": jax.ShapeDtypeStruct(shapes[name], dtype) for name in self.gradients}
 
     def axes(self, name: str) -> tuple[str | None, ...]:
         tokens = tuple(f"tokens_{axis}" for axis in range(self.inputs["labels"].ndim))
@@ -83,6 +74,7 @@ class LossProblem(Composite):
             "x": (*tokens, None),
             "w": matrix,
             "bias": ("vocabulary",),
+            "logits": (*tokens, "vocabulary"),
         }
         return by_name.get(name.removeprefix("d_"), tokens)
 
@@ -99,15 +91,6 @@ class LossProblem(Composite):
         return self.inputs["w"].shape[self.vocabulary_axis]
 
     @property
-    def has_large_x(self) -> bool:
-        return not self.is_symbolic and bytes_of(self.inputs["x"]) >= _LARGE_X_BYTES
-
-    @property
-    def prefers_recomputing(self) -> bool:
-        """Whether the logits cost less a second time than keeping d_x in float32 for the backward pass."""
-        return self.has_large_x and self.vocabulary <= _FEW_CLASSES and self.inputs["x"].dtype == jnp.bfloat16
-
-    @property
     def flops(self) -> float:
         return 2.0 * self.tokens * self.inputs["w"].size * (1 + len({"x", "w"} & {*self.gradients}))
 
@@ -115,6 +98,10 @@ class LossProblem(Composite):
         if not self.is_symbolic and self.tokens == 0:
             return {name: jnp.zeros(x.shape, x.dtype) for name, x in self.outputs.items()}
         return _Loop(self, inputs, device).run()
+
+
+def column_unit(dtype: jnp.dtype) -> int:
+    return _COLUMN_UNIT if dtype.itemsize == 2 else _WIDE_COLUMN_UNIT
 
 
 def split_tokens(problem: LossProblem, on_cpu: bool) -> tuple[int, int]:
@@ -140,7 +127,8 @@ def stores_exponentials(problem: LossProblem, on_cpu: bool) -> bool:
     They save a pass over the logits, for one over x and several small launches.
     """
     objective, x = problem.objective, problem.inputs["x"]
-    if objective.soft_cap or objective.label_smoothing or not problem.gradients or x.dtype != jnp.bfloat16:
+    has_products = problem.gradients not in ((), ("logits",))
+    if objective.soft_cap or objective.label_smoothing or not has_products or x.dtype != jnp.bfloat16:
         return False
     if problem.is_symbolic:
         return True
@@ -154,8 +142,7 @@ class _Loop:
         self.vocabulary = Vocabulary(problem.vocabulary, device.joint_axes)
         self.on_cpu = device.chip.platform == "cpu"
         self.is_factored = stores_exponentials(problem, self.on_cpu)
-        self.is_scaled = self.is_factored or (inputs["x"].dtype == jnp.float16 and bool(problem.gradients))
-        unit = _COLUMN_UNIT if inputs["x"].dtype.itemsize == 2 else _WIDE_COLUMN_UNIT
+        unit = column_unit(inputs["x"].dtype)
         self.padding = -problem.vocabulary % unit
         self.head = {"rhs": pad_to(inputs["w"], problem.vocabulary_axis, unit)[None]}
         if problem.has("bias"):
@@ -195,13 +182,13 @@ class _Loop:
             results[name] = lax.slice(x.reshape(x.shape[-len(shape) :]), [0] * len(shape), shape)
         results = {name: x / scale if name.startswith("d_") else x for name, x in results.items()}
         if "d_x" in results:
-            results["d_x"] = self.vocabulary.total(results["d_x"]).astype(outputs["d_x"].dtype)
+            results["d_x"] = self.vocabulary.total(results["d_x"])
         return results
 
     def _cotangent_scale(self) -> jax.Array | float:
         """A power of two that keeps the logits' gradient, or its factors, within the range of 16 bits."""
         dtype = self.problem.inputs["x"].dtype
-        if not self.is_scaled:
+        if not (self.is_factored or (dtype == jnp.float16 and self.problem.gradients)):
             return 1.0
         cotangents = (x for name, x in self.inputs.items() if name.startswith("d_"))
         if dtype == jnp.float16:  # One token's NaN would leave all unscaled, which only bfloat16 can bear.
@@ -219,42 +206,26 @@ class _Loop:
         if not problem.gradients:
             return sums, results
         cotangents = rows["d_losses"], rows.get("d_log_sum_exp", jnp.zeros_like(rows["d_losses"]))
+        if "logits" in problem.gradients:
+            return sums, results | {"d_logits": softmax.gradient(*cotangents)[:, : problem.vocabulary]}
         is_active = softmax.is_active(*cotangents)
+        x = jnp.where(is_active[:, None], x, 0)
         if reference is None:
-            d_logits, by_row = softmax.gradient(*cotangents)[None], None
+            d_logits, by_row = softmax.gradient(*cotangents)[None], jnp.ones_like(cotangents[0])
         else:
-            x, found = jnp.where(is_active[:, None], x, 0), (logits["exponentials"], reference)
+            found = logits["exponentials"], reference
             found = self._in_range(x, labels, softmax.log_sum_exp, is_active, *found)
             by_row, d_logits = softmax.factored_gradient(*cotangents, *found)
-
-        def weighted(matrix: jax.Array) -> jax.Array:
-            return matrix if by_row is None else by_row[:, None] * matrix.astype(by_row.dtype)
-
         if "bias" in problem.gradients:
-            sums = sums | {"d_bias": sums.get("d_bias", 0) + weighted(d_logits[0]).sum(0)}
+            d_bias = (by_row[:, None] * d_logits[0].astype(by_row.dtype)).sum(0)
+            sums = sums | {"d_bias": sums.get("d_bias", 0) + d_bias}
         d_logits = lax.optimization_barrier(d_logits.astype(x.dtype))  # Or each product may compute it.
         if "x" in problem.gradients:
-            results["d_x"] = weighted(self._x_gradient(d_logits))
+            results["d_x"] = by_row[:, None] * self._x_gradient(d_logits)
         if "w" in problem.gradients:
-            product = functools.partial(self._w_gradient, d_logits, sums.get("d_w"), rows.get("is_first"))
-            if by_row is None:
-                sums = sums | {"d_w": self._of_active_rows(product, x, is_active, is_whole="d_w" not in sums)}
-            else:
-                sums = sums | {"d_w": product(weighted(x).astype(x.dtype))}
+            x = (by_row[:, None] * x.astype(by_row.dtype)).astype(x.dtype)[None]
+            sums = sums | {"d_w": self._w_gradient(x, d_logits, sums.get("d_w"), rows.get("is_first"))}
         return sums, results
-
-    def _of_active_rows(
-        self, product: Callable[[jax.Array], jax.Array], x: jax.Array, is_active: jax.Array, *, is_whole: bool
-    ) -> jax.Array:
-        """The other rows meet zeros, so they matter only if they are not finite. The result shows that."""
-
-        def masked() -> jax.Array:
-            return product(jnp.where(is_active[:, None], x, 0))
-
-        if not (is_whole and self.problem.has_large_x and 4 * self.problem.vocabulary < len(x)):
-            return masked()
-        unmasked = product(x)
-        return lax.cond(jnp.isfinite(unmasked).all(), lambda: unmasked, masked)
 
     @property
     def _first_words(self) -> jax.Array:
@@ -310,13 +281,10 @@ class _Loop:
         problem, inputs = self.problem, {"lhs": d_logits, "rhs": self.head["rhs"]}
         labels = ("tokens", "vocabulary"), weight_labels(problem.vocabulary_axis), ("tokens", "width")
         options = {"precision": problem.precision, "pass_name": MatmulPass.LHS_GRADIENT}
-        product = plain_product(inputs, *labels, **options)
-        if not (self.is_scaled or self.device.joint_axes):
-            product = dataclasses.replace(product, out_dtype=problem.outputs["d_x"].dtype)
-        return self.device.run(product, inputs)["out"][0]
+        return self.device.run(plain_product(inputs, *labels, **options), inputs)["out"][0]
 
-    def _w_gradient(self, d_logits: jax.Array, total: Any, is_first: Any, x: jax.Array) -> jax.Array:
-        precision, x = self.problem.precision, x[None]
+    def _w_gradient(self, x: jax.Array, d_logits: jax.Array, total: Any, is_first: Any) -> jax.Array:
+        precision = self.problem.precision
         inputs = {"lhs": x, "rhs": d_logits} if self.problem.vocabulary_axis else {"lhs": d_logits, "rhs": x}
         if total is None:
             return self.device.run(products.weight_gradient(inputs, precision), inputs)["out"]

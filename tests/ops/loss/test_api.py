@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_kernels as pk
 from pallas_kernels.dispatch import checks
 from pallas_kernels.dispatch.recording import record
+from pallas_kernels.ops.loss import kept_logits
 from tests.ops.loss.heads import BF16, F16, F32, head, plain
 from tests.support.comparing import assert_close, normal
 from tests.support.meshes import AXIS_TYPES, collectives, cpu_mesh, place
@@ -20,6 +21,11 @@ from tests.support.offline import lower_for, mosaic_kernels
 X, W, LABELS = head((4, 24), 16, 280, F32)
 (BIAS,) = normal((280,))
 loss = functools.partial(pk.linear_cross_entropy, precision="highest", chunk_size=20)
+
+
+@pytest.fixture(params=[False, True], ids=["chunks", "kept logits"])
+def each_backward_pass(request, monkeypatch):
+    monkeypatch.setattr(kept_logits, "suits", lambda *_: request.param)
 
 
 def trained(function, **options):
@@ -119,9 +125,10 @@ def logged(x, w, labels):
         (jax.value_and_grad(jax.jit(logged), (0, 1)), 3),
         (jax.value_and_grad(loss), 2),
         (trained(loss, reduction="none"), 4),
+        (trained(lambda x, w, labels, bias: loss(x, w[:, :16], labels, reduction="none", chunk_size=96)), 3),
         (trained(lambda *args, bias: jax.checkpoint(loss)(*args)), 4),
     ],
-    ids=["forward", "training", "residual only read", "frozen head", "each token", "checkpoint"],
+    ids=["forward", "training", "residual only read", "frozen head", "each token", "one chunk", "checkpoint"],
 )
 def test_no_product_is_wasted(program, products):
     with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA turns some into library calls.
@@ -139,7 +146,7 @@ def test_the_logits_never_exist_whole(reduction):
 
 
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None), (0, 0, 0)], ids=str)
-def test_vmap_inside_and_outside_grad(axes):
+def test_vmap_inside_and_outside_grad(axes, each_backward_pass):
     others = (-X, W[::-1], LABELS[::-1])
     args = [
         x if axis is None else np.stack([x, y])
@@ -185,7 +192,7 @@ LAYOUTS = {
         )
     ],
 )
-def test_sharded_calls_gather_nothing(kind, layout, reduction):
+def test_sharded_calls_gather_nothing(kind, layout, reduction, each_backward_pass):
     options, mesh = {"reduction": reduction, "label_smoothing": 0.1, "z_loss": 1e-2}, cpu_mesh(kind)
     want = jax.jit(trained(plain, **options))(X, W, LABELS, BIAS)
     with jax.set_mesh(mesh):
@@ -198,7 +205,7 @@ def test_sharded_calls_gather_nothing(kind, layout, reduction):
 
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_fully_sharded_head(kind, reduction):
+def test_a_fully_sharded_head(kind, reduction, each_backward_pass):
     mesh = cpu_mesh(kind)
     with jax.set_mesh(mesh):
         args = place(mesh, (X, W, LABELS), (P("data"), P("data", "model"), P()))
@@ -206,7 +213,7 @@ def test_a_fully_sharded_head(kind, reduction):
     assert_close(got, trained(plain, reduction=reduction)(X, W, LABELS))
 
 
-def test_inside_shard_map():
+def test_inside_shard_map(each_backward_pass):
     mesh, specs = cpu_mesh("explicit"), (P("data"), P(), P("data"))
 
     @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=P())

@@ -7,13 +7,14 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
-from pallas_kernels.ops.loss import problem
+from pallas_kernels.ops.loss import kept_logits
 from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, both_passes, head
 from tests.support.comparing import assert_close, normal
 from tests.support.products import IMPLEMENTATIONS, hopper_tile, named
 
 EVERYTHING = {"logits_soft_cap": 9.0, "z_loss": 1e-2, "label_smoothing": 0.1}
 BIAS, WEIGHTS = normal((300,), (3, 50))
+ONE_CHUNK = {"tokens": (3, 20), "vocabulary": 256}
 CASES = {
     "plain": ({}, {}),
     "every option": (
@@ -35,6 +36,9 @@ CASES = {
     "float32": ({"dtype": F32}, {"bias": BIAS, **EVERYTHING}),
     "float32 and odd": ({"dtype": F32, "tokens": (600,), "vocabulary": 131}, {"label_smoothing": 0.1}),
     "master weights": ({"dtype": F32}, {"compute_dtype": BF16}),
+    "one chunk": ({**ONE_CHUNK, "tied": True}, {"vocabulary_axis": 0, "bias": BIAS[:256], **EVERYTHING}),
+    "one chunk near 1e4": ({**ONE_CHUNK, "offset": 1e4}, {"reduction": "none"}),
+    "one chunk of master weights": ({**ONE_CHUNK, "dtype": F32}, {"compute_dtype": BF16}),
 }
 QUICK = {"hopper": ("every option",)}
 
@@ -60,15 +64,15 @@ def test_values_and_gradients(implementation, case):
 @pytest.mark.parametrize("implementation", [named(None), named("hopper", slow=True)])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_large_x_with_few_classes_is_not_copied_unless_it_holds_nan(monkeypatch, implementation, reduction):
-    monkeypatch.setattr(problem, "_LARGE_X_BYTES", 0)
+    monkeypatch.setattr(kept_logits, "_LARGE_X_BYTES", 0)
     x, w, labels = head((61,), 24, 7)
     options = {"reduction": reduction, "implementation": implementation}
     clean = assert_accurate(x, w, labels, reduction=reduction, ours={"implementation": implementation})
     x[labels < 0] = np.nan
     dirty = both_passes(pk.linear_cross_entropy, labels, {"x": x, "w": w}, **options)
     jax.tree.map(np.testing.assert_array_equal, dirty, clean)
-    step = jax.jit(jax.grad(lambda w: pk.linear_cross_entropy(x, w, labels, **options).sum()))
-    assert "stablehlo.case" in step.lower(w).as_text()
+    step = jax.jit(jax.grad(lambda *xs: pk.linear_cross_entropy(*xs, labels, **options).sum(), (0, 1)))
+    assert "stablehlo.case" in step.lower(x, w).as_text()
 
 
 @pytest.mark.quick
