@@ -169,6 +169,12 @@ def named(name: str) -> Chip:
     return chip
 
 
+def kin_of(chip: Chip) -> list[str]:
+    """The kinds of the other known chips that have its architecture and as many cores."""
+    alike = (x for x in KNOWN_CHIPS.values() if (x.architecture, x.cores) == (chip.architecture, chip.cores))
+    return [x.kind for x in alike if x.kind != chip.kind]
+
+
 def describe(device: Any) -> Chip:
     """The chip of a `jax.Device` or an `AbstractDevice`. What the device reports overrides the table.
 

@@ -1,6 +1,7 @@
 """Which stored result, if any, decides a call."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from pallas_kernels.core.chip import Chip
+from pallas_kernels.core.chip import Chip, kin_of
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.notices import warn_once
 from pallas_kernels.core.problem import Problem
@@ -131,8 +132,17 @@ def exact_result(request: TuningRequest, own: Sequence[Result]) -> Result | None
 
 
 def stored(request: TuningRequest, own: Sequence[Result], *, reach: Reach = "nearby") -> Tuned | None:
-    """Looks in the user's `own` results, then in the shipped tables, then at nearby shapes in both."""
-    return next(filter(None, (_apply(request, match) for match in _matches(request, own, reach))), None)
+    """Looks in the user's `own` results, the shipped tables, nearby shapes in both, and then at kin cards."""
+    matches = itertools.chain(_matches(request, own, reach), _of_kin(request) if reach == "nearby" else ())
+    return next(filter(None, (_apply(request, match) for match in matches)), None)
+
+
+def _of_kin(request: TuningRequest) -> Iterator[_Match]:
+    """Their tiles fill the chip alike. Their memory differs, so a result counts as a nearby shape's does."""
+    for kind in kin_of(request.chip):
+        for result in _relevant(request, folders.shipped(), kind):
+            if result.signature == request.problem.signature():
+                yield _Match(result, f"the shipped table of the {kind}", is_own=False, is_exact=False)
 
 
 def _matches(request: TuningRequest, own: Sequence[Result], reach: Reach) -> Iterator[_Match]:
@@ -167,8 +177,8 @@ def _neighbours(problem: Problem, known: Sequence[_Match], reach: Reach) -> Iter
         yield match._replace(source=f"a nearby shape ({describe(theirs)}) in {match.source}", is_exact=False)
 
 
-def _relevant(request: TuningRequest, results: Sequence[Result]) -> list[Result]:
-    wanted = request.problem.operation, request.problem.pass_name, request.chip.kind
+def _relevant(request: TuningRequest, results: Sequence[Result], kind: str | None = None) -> list[Result]:
+    wanted = request.problem.operation, request.problem.pass_name, kind or request.chip.kind
     same_call = (x for x in results if (x.operation, x.pass_name, x.device_kind) == wanted)
     return [result for result in same_call if result.implementation in (None, request.implementation)]
 

@@ -7,6 +7,7 @@ import pytest
 from pallas_kernels.core.chip import named
 from pallas_kernels.dispatch.choice import eligible
 from pallas_kernels.dispatch.recording import record
+from pallas_kernels.ops.matmul.workload import Matmul
 from pallas_kernels.store import folders, lookup
 from pallas_kernels.workloads import files
 
@@ -35,3 +36,13 @@ def test_every_plain_call_of_a_workload_finds_a_legal_result(workload, card):
             found = lookup.stored(request, [], reach="exact")
             assert found, request.name
             assert found.source == "the shipped tables"
+
+
+@pytest.mark.parametrize(("card", "is_kin"), [("H100", True), ("GH200", True), ("H100 PCIe", False)])
+def test_a_table_serves_the_cards_that_have_the_same_cores(card, is_kin):
+    chip, call = named(card), Matmul(m=8192, n=14336, k=4096, gated=True, activation="silu")
+    (choice,) = record(call.ours(), call.abstract_inputs())
+    request = lookup.TuningRequest(choice.problem, chip, eligible(choice.problem, chip))
+    assert lookup.stored(request, [], reach="exact") is None
+    found = lookup.stored(request, [])
+    assert (found is not None and "the shipped table of the NVIDIA H200" in found.source) == is_kin
