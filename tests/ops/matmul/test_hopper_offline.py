@@ -182,6 +182,16 @@ def test_the_library_keeps_what_it_does_better(dtype, options, implementation):
 
 
 @pytest.mark.parametrize(
+    ("rows", "columns", "implementation"),
+    [(64, 2048, "ampere"), (16384, 2048, "hopper"), (64, 128, "hopper")],
+)
+def test_float32_experts_are_copied_only_for_many_rows(rows, columns, implementation):
+    operands = array(rows, 1024, dtype="float32"), array(16, 1024, columns, dtype="float32")
+    choice = default_for(pk.ragged_dot, *operands, array(16, dtype="int32"))
+    assert (choice.kernel.implementation, choice.refusals) == (implementation, ())
+
+
+@pytest.mark.parametrize(
     ("a", "options", "reason"),
     [
         (array(8, 8, dtype="float32"), {"precision": "highest"}, "TF32"),

@@ -9,6 +9,7 @@ import itertools
 import math
 
 import numpy as np
+from jax.experimental import pallas as pl
 
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.core.chip import Chip
@@ -48,6 +49,8 @@ def forward_configs(problem: AttentionProblem, chip: Chip) -> tuple[ForwardConfi
         # Storing a tile, and waiting for the next queries if they have no slot of their own.
         between_tiles = 17 * config.consumers**2 / block_k + 0.5 * (scratch.queries.stages == 1)
         heads = problem.batch * problem.heads
+        if heads * len(steps) > chip.cores and _is_bound_by_copies(problem):
+            between_tiles += 1.5 / (stages - 1)
         time = _makespan(steps + between_tiles, heads, chip) * _forward_step(problem, config)
         if _option_registers(problem, config.blocking) > spare + _OPTION_REGISTERS:
             time *= _SPILL_PENALTY
@@ -108,6 +111,11 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
         for rank, heads in enumerate(_heads_at_once(problem, steps, streamed, chip, share)):
             timed.append((time * (1 + 0.01 * rank), dataclasses.replace(config, heads_at_once=heads)))
     return fastest_first(timed)
+
+
+def _is_bound_by_copies(problem: AttentionProblem) -> bool:
+    """Rows of two chunks that start inside a sector load slowly, and a short tile never catches up."""
+    return problem.dim > 64 and pl.align_to(problem.dim, 8) % 16 != 0 and problem.keys < 384
 
 
 def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:

@@ -9,12 +9,14 @@ from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.attention import cache, lookups
-from pallas_kernels.ops.attention.problem import AttentionProblem
+from pallas_kernels.ops.attention.problem import WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.triton import configs
 from pallas_kernels.ops.attention.triton.backward import BackwardConfig, backward
 from pallas_kernels.ops.attention.triton.forward import ForwardConfig, forward
 
 type Config = ForwardConfig | BackwardConfig
+
+_FEW_ROWS = 64
 
 
 class TritonAttention(Kernel[AttentionProblem, Config]):
@@ -23,7 +25,7 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         if triton.is_superseded(chip):
-            return Priority.FALLBACK
+            return Priority.ON_REQUEST if _is_bound_by_products(problem) else Priority.FALLBACK
         return Priority.NATIVE if problem.dtype == jnp.float32 else Priority.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
@@ -50,3 +52,9 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
 
 
 KERNEL = TritonAttention()
+
+
+def _is_bound_by_products(problem: AttentionProblem) -> bool:
+    """Wide float32 heads leave room for only the smallest blocks, whose products XLA makes much faster."""
+    is_wide = problem.dtype == jnp.float32 and max(problem.dim, problem.value_dim) > WIDEST_FUSED_HEAD
+    return is_wide and problem.queries * problem.group > _FEW_ROWS

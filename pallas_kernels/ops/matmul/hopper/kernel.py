@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
 from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
@@ -19,6 +20,7 @@ from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 
 _LARGE_RESULT = 2**21
+_ROWS_THAT_REPAY_A_COPY = 256
 
 
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
@@ -29,7 +31,8 @@ class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
     nearby_ranks = 6
 
     def priority(self, problem: MatmulProblem, chip: Chip) -> Priority | None:
-        return Priority.NATIVE if problem.reproducible or _beats_library(problem) else Priority.PORTABLE
+        wins = _beats_library(problem) and not _copies_for_few_rows(problem, chip)
+        return Priority.NATIVE if problem.reproducible or wins else Priority.PORTABLE
 
     def refusal(self, problem: MatmulProblem, chip: Chip) -> str | None:
         if reason := driver.unsupported_reason(problem):
@@ -84,9 +87,18 @@ def _beats_library(problem: MatmulProblem) -> bool:
     # XLA makes a reduction of a product with a very thin side, and batches of tiny ones waste our tiles.
     is_thin = min(problem.n, problem.k) <= THIN and not _spills_sums(problem)
     is_tiny = is_thin or (problem.batch > 1 and min(problem.m, problem.n) < 64)
-    # For a single row it reads unaligned weights in place, where TMA needs a copy of them.
-    needs_copy = problem.m == 1 and not all(is_aligned(problem.inputs[name]) for name in problem.rhs_names)
+    # For a single row it reads unaligned factors in place, where TMA needs a copy of them.
+    factors = (problem.inputs[name] for name in ("lhs", *problem.rhs_names))
+    needs_copy = problem.m == 1 and not all(map(is_aligned, factors))
     return not (is_tiny or needs_copy)
+
+
+def _copies_for_few_rows(problem: MatmulProblem, chip: Chip) -> bool:
+    """wgmma needs a rounded copy of float32 weights. "ampere" reads them in place, but cannot split k."""
+    if problem.ragged_role != "m" or problem.dtype != jnp.float32 or problem.groups == 1:
+        return False
+    fills_chip = min(problem.groups, problem.m) * problem.n >= WARPGROUP_ROWS * chip.cores
+    return fills_chip and problem.m < _ROWS_THAT_REPAY_A_COPY * problem.groups
 
 
 def _spills_sums(problem: MatmulProblem) -> bool:
