@@ -15,7 +15,7 @@ from tests.store import released_calls
 
 SAMPLES = pathlib.Path(__file__).parent / "samples"
 CHOICES = json.loads((SAMPLES / "release-0.1.0-choices.json").read_text(encoding="utf-8"))
-LATER_KNOBS = ("scales_weights",)
+LATER_KNOBS = ("scales_weights", "carries_dq")
 """That release had none of these, so they must be off."""
 
 

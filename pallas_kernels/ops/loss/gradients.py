@@ -71,7 +71,7 @@ def _forward(head: Head, primals: dict[str, CustomVJPPrimal]) -> tuple[dict[str,
     inputs = {name: primal.value for name, primal in primals.items()}
     wanted = {name: primal.value.dtype for name, primal in primals.items() if primal.perturbed}
     operands, weights = head.operands(inputs), inputs.get("weights")
-    if keeps_logits := kept_logits.suits(head.problem, wanted):
+    if keeps_logits := kept_logits.suits(head.problem, inputs, wanted):
         ones = jnp.ones_like(operands["labels"], head.problem.outputs["losses"].dtype)
         outputs = head.run(operands, ("logits",), d_losses=ones)
     else:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.problem import Arrays, bytes_of, describe_operands
 from pallas_kernels.dispatch import sharding
 from pallas_kernels.ops.loss.problem import LossProblem, column_unit, split_tokens
@@ -24,12 +25,19 @@ _LARGE_X_BYTES = 2**26
 """A pass over so many takes longer than a branch, which may wait for the host."""
 
 
-def suits(problem: LossProblem, wanted: Mapping[str, Any]) -> bool:
-    """Whether the logits take at most twice the room of the `wanted` gradients. float16 needs scaling."""
+def suits(problem: LossProblem, inputs: Arrays, wanted: Mapping[str, Any]) -> bool:
+    """Whether the logits take at most twice the room of what they replace, which a loop keeps for each step.
+
+    That is the `wanted` gradients of a weighted sum, and otherwise only x. float16 would need scaling.
+    """
     x, vocabulary = problem.inputs["x"], problem.vocabulary
     if problem.is_symbolic or not problem.tokens or x.dtype == jnp.float16:
         return False
-    is_small = problem.tokens * vocabulary <= 2 * sum(problem.inputs[x].size for x in _FACTORS if x in wanted)
+    mesh = mesh_of([jax.typeof(each) for each in inputs.values()])
+    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):  # XLA might move the logits to suit a product.
+        return False
+    replaced = [name for name in _FACTORS if name in wanted] if "weights" in inputs else ["x"]
+    is_small = problem.tokens * vocabulary <= 2 * sum(problem.inputs[name].size for name in replaced)
     # Each product would pad a large w for itself.
     is_aligned = vocabulary % column_unit(x.dtype) == 0 or vocabulary <= x.shape[-1]
     return is_small and is_aligned and split_tokens(problem, on_cpu=False)[0] == 1

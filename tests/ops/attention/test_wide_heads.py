@@ -103,11 +103,14 @@ def test_both_passes_get_the_same_bits_of_a_huge_score(dim):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("queries", "implementation"), [(4, "triton"), (256, "xla")])
-def test_float32_leaves_triton_only_a_few_queries(queries, implementation):
+@pytest.mark.parametrize(
+    ("queries", "reproducible", "implementation"),
+    [(32, False, "triton"), (256, False, "xla"), (32, True, "xla")],
+)
+def test_float32_leaves_triton_only_a_few_queries(queries, reproducible, implementation):
     query, key = (jax.ShapeDtypeStruct((2, size, 2, 512), jnp.float32) for size in (queries, 1024))
     with offline.pretending("H100"):
-        (call,) = pk.explain(pk.flash_attention, query, key, key)
+        (call,) = pk.explain(lambda *xs: pk.flash_attention(*xs, reproducible=reproducible), query, key, key)
     assert call.implementation == implementation
 
 

@@ -160,6 +160,24 @@ def test_vmap_inside_and_outside_grad(axes, each_backward_pass):
     assert_close(*(jax.jit(all_ways, static_argnums=0)(function, *args) for function in (loss, plain)))
 
 
+def test_a_loop_over_losses_of_each_token_keeps_no_logits():
+    def total(x, w, labels):
+        return jax.lax.map(lambda xs: pk.linear_cross_entropy(xs[0], w, xs[1], reduction="none"), (x, labels))
+
+    shapes = [((8, 512, 1024), BF16), ((1024, 32000), BF16), ((8, 512), jnp.int32)]
+    x, w, labels = (jax.ShapeDtypeStruct(*each) for each in shapes)
+    kept = jax.eval_shape(lambda x, w, labels: jax.vjp(lambda *xs: total(*xs, labels), x, w)[1], x, w, labels)
+    assert max(each.size for each in jax.tree.leaves(kept)) <= w.size
+
+
+def test_a_single_chunks_logits_stay_on_their_device():
+    x, w, labels = head((48,), 32, 1024)
+    with jax.set_mesh(mesh := cpu_mesh("automatic")):
+        args = place(mesh, (x, w, labels), (P("data"), P(None, "data"), P("data")))
+        compiled = jax.jit(trained(pk.linear_cross_entropy)).lower(*args).compile()
+    assert "all-to-all" not in collectives(compiled)
+
+
 def test_micro_batches_in_a_scan():
     def scanned(function):
         def total(x, w, labels, bias):

@@ -37,7 +37,7 @@ CASES = {
     "float32 and odd": ({"dtype": F32, "tokens": (600,), "vocabulary": 131}, {"label_smoothing": 0.1}),
     "master weights": ({"dtype": F32}, {"compute_dtype": BF16}),
     "one chunk": ({**ONE_CHUNK, "tied": True}, {"vocabulary_axis": 0, "bias": BIAS[:256], **EVERYTHING}),
-    "one chunk near 1e4": ({**ONE_CHUNK, "offset": 1e4}, {"reduction": "none"}),
+    "one chunk near 1e4": ({**ONE_CHUNK, "offset": 1e4, "vocabulary": 128}, {"reduction": "none"}),
     "one chunk of master weights": ({**ONE_CHUNK, "dtype": F32}, {"compute_dtype": BF16}),
 }
 QUICK = {"hopper": ("every option",)}

@@ -25,7 +25,7 @@ class TritonAttention(Kernel[AttentionProblem, Config]):
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
         if triton.is_superseded(chip):
-            return Priority.ON_REQUEST if _is_bound_by_products(problem) else Priority.FALLBACK
+            return Priority.ON_REQUEST if _is_bound_by_products(problem.as_ranked()) else Priority.FALLBACK
         return Priority.NATIVE if problem.dtype == jnp.float32 else Priority.PORTABLE
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> str | None:
