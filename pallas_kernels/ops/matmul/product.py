@@ -109,8 +109,8 @@ class Product(Contraction):
         """In a flat problem, by how much a kernel shrinks a factor's codes while their scale waits.
 
         bfloat16 has the range of the sums, so its products with whole codes could overflow on the way to a
-        finite result. It is a power of four, as `ampere/unpack.py` needs. Only results within that factor of
-        the smallest normal number are subnormal on the way, and a GPU keeps those.
+        finite result. It is a power of four, as `ampere/unpack.py` needs. Tiny sums are subnormal until it is
+        undone, and may lose bits there.
         """
         codes = self.inputs[factor].dtype
         if self.block(factor) is None or codes not in FORMATS or self.has_float16_range:

@@ -207,6 +207,14 @@ def test_codes_do_not_leave_the_range_of_the_result_before_they_are_scaled(
 
 
 @pytest.mark.parametrize("implementation", SCALING)
+@pytest.mark.parametrize("block", [(None, 1), (None, None)], ids=str)
+def test_a_tiny_result_survives_the_headroom_of_a_whole_sum(implementation, block):
+    weights = pk.quantize(np.full((256, 128), 2.0**-24, F32), E5M2, block)
+    got = pk.matmul(np.full((8, 256), 2.0**-100, BF16), weights, implementation=implementation)
+    np.testing.assert_allclose(np.float64(got), 2.0**-116, 2**-8)
+
+
+@pytest.mark.parametrize("implementation", SCALING)
 def test_codes_on_the_left_do_not_overflow_either(implementation):
     x = pk.quantize(np.full((8, 256), 2.0**-10, F32), "int8", (1, None))
     got = pk.matmul(x, np.full((256, 128), 2.0**126, BF16), implementation=implementation)
