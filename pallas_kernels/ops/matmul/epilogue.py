@@ -39,18 +39,6 @@ def finish(
     return {name: blocks[name].astype(spec.dtype) for name, spec in problem.outputs.items()}
 
 
-def scaled(product: jax.Array, scales: Sequence[jax.Array], headroom: float = 1.0) -> jax.Array:
-    """To stay in range, the scales meet first. `Product.headroom` joins a small one, or comes last."""
-    if not scales:
-        return product if headroom == 1 else product * headroom
-    scale = functools.reduce(operator.mul, scales)
-    if headroom == 1:
-        return product * scale
-    is_small = abs(scale) < 1
-    product *= jnp.where(is_small, scale * headroom, scale)
-    return jnp.where(is_small, product, product * headroom)
-
-
 def finish_whole(problem: Product, products: Sequence[jax.Array], inputs: Arrays) -> dict[str, jax.Array]:
     """`finish` in plain JAX."""
     return finish(problem, products, functools.partial(by_row, problem, inputs), in_kernel=False)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from pallas_kernels.core.precision import name_of
 from pallas_kernels.core.problem import Specs, is_symbolic
-from pallas_kernels.core.quantized import FORMATS, largest_code
 from pallas_kernels.ops.matmul.activation import Activation
 from pallas_kernels.ops.matmul.contraction import ADDENDS, Contraction
 
@@ -105,18 +104,14 @@ class Product(Contraction):
         """Whether the factors are multiplied as float16, so that no sum can overflow."""
         return self.kept_dtype == jnp.float16 or self.precision_name.startswith("F16")
 
-    def headroom(self, factor: str) -> float:
-        """In a flat problem, by how much a kernel shrinks a factor's codes while their scale waits.
+    def may_overflow(self, factor: str, scale_waits: Callable[[str], bool]) -> bool:
+        """Whether its bare codes would meet values that have the range of the sums, as `scaling` explains.
 
-        bfloat16 has the range of the sums, so its products with whole codes could overflow on the way to a
-        finite result. It is a power of four, as `ampere/unpack.py` needs. Tiny sums are subnormal until it is
-        undone, and may lose bits there.
+        `scale_waits` says whether an implementation applies a quantized factor's scales after multiplying.
         """
-        codes = self.inputs[factor].dtype
-        if self.block(factor) is None or codes not in FORMATS or self.has_float16_range:
-            return 1.0
-        terms = max(self.scale_depth(factor) or self.k, 1)
-        return 4.0 ** math.ceil(math.log2(2 * largest_code(codes) * terms) / 2)
+        other = "rhs" if factor == "lhs" else "lhs"
+        is_narrow = scale_waits(other) if self.block(other) else self.inputs[other].dtype.itemsize == 1
+        return bool(self.block(factor)) and scale_waits(factor) and not (is_narrow or self.has_float16_range)
 
     def _has_one_scale_along_k(self, factor: str) -> bool:
         if (scale := self.inputs.get(f"{factor}_scale")) is None:

@@ -15,7 +15,7 @@ from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.mesh import left_to_compiler
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.quantized import convert, spread
-from pallas_kernels.ops.matmul import epilogue, ragged, xla_groups
+from pallas_kernels.ops.matmul import epilogue, ragged, scaling, xla_groups
 from pallas_kernels.ops.matmul.contraction import GROUPING
 from pallas_kernels.ops.matmul.flat import run_flat
 from pallas_kernels.ops.matmul.problem import MatmulProblem
@@ -87,7 +87,7 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
-    return epilogue.scaled(result.astype(scales[0].dtype), scales) if scales else result
+    return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:
@@ -98,10 +98,10 @@ def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Arra
     if not _scale_can_wait(problem, name):
         return problem.dequantized(inputs, name, problem.kept_dtype), None
     scale = spread(inputs[f"{name}_scale"], block, values.shape)
-    if _may_overflow(problem, name):
-        scale = scale.astype(problem.accumulator_dtype)
-        power = _power_of_two(scale)
-        values, scale = convert(values, problem.kept_dtype) * power.astype(problem.kept_dtype), scale / power
+    if problem.may_overflow(name, functools.partial(_scale_can_wait, problem)):
+        exponent = scaling.exponent_of(scale)
+        values = scaling.shifted(convert(values, problem.kept_dtype), exponent)
+        scale = scaling.shifted(scale.astype(problem.accumulator_dtype), -exponent)
     scale = scale.squeeze([axis for axis, label in enumerate(labels) if label not in problem.out_axes])
     places = [problem.out_axes.index(label) for label in labels if label in problem.out_axes]
     scale = scale.transpose(sorted(range(len(places)), key=places.__getitem__))
@@ -113,19 +113,6 @@ def _scale_can_wait(problem: MatmulProblem, name: str) -> bool:
         return False
     sizes = zip(problem.labels(name), problem.inputs[f"{name}_scale"].shape, strict=True)
     return all(size == 1 for label, size in sizes if label not in problem.out_axes)
-
-
-def _may_overflow(problem: MatmulProblem, name: str) -> bool:
-    """Whether its codes meet values that have the range of the sums."""
-    other = "rhs" if name == "lhs" else "lhs"
-    is_narrow = problem.block(other) is None and problem.inputs[other].dtype.itemsize == 1
-    return not (problem.has_float16_range or is_narrow or _scale_can_wait(problem, other))
-
-
-def _power_of_two(scale: jax.Array) -> jax.Array:
-    """The part of a scale that goes into the codes, exactly. A CPU would flush what fixed headroom leaves."""
-    bounded = jnp.clip(jnp.nan_to_num(abs(lax.stop_gradient(scale).astype(jnp.float32))), 2.0**-64, 1)
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(bounded, jnp.int32) & -(1 << 23), jnp.float32)
 
 
 def _dense_product(

@@ -31,7 +31,7 @@ def normal(shape, dtype, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 
 
-def multiply(chip, algorithm, a, b, left="rows", right="rows", *, split=False, **options):
+def multiply(chip, algorithm, a, b, left="rows", right="rows", *, split=False, shifts=False, **options):
     """Each operand is stored by "rows" or by "columns", or the left one is in "registers"."""
     stored = {"a": a.T if left == "columns" else a, "b": b.T if right == "columns" else b}
     columns = b.shape[1] // (4 if split and right == "columns" else 1) + 8 * options.get("row_sums", False)
@@ -46,7 +46,10 @@ def multiply(chip, algorithm, a, b, left="rows", right="rows", *, split=False, *
         x = x.T if left == "columns" else x
         x = Window(refs["a"], a.shape, row_numbers(len(a)), 0).load() if left == "registers" else x
         y = y.split_among_warps() if split else y
-        found = mma.product(algorithm, x, y.T if right == "columns" else y, **options)
+        y = y.T if right == "columns" else y
+        found = mma.product(
+            algorithm, x, y, exponents=-(unpack.columns_of(y) % 33 * 2) if shifts else None, **options
+        )
         found = found if right == "columns" else unpack.in_order(found, y.dtype)
         Window(refs["out"], shape, row_numbers(shape[0]), 0).store(found)
 
@@ -105,6 +108,17 @@ def test_every_narrow_code_is_read_exactly(chip, narrow, dtype, precision, right
     np.testing.assert_array_equal(found[5, : len(special)], np.float32(special))
     expected = np.pad(np.float32(b), [(0, 0), (0, 8)], constant_values=1)
     np.testing.assert_array_equal(found[:, len(special) :], expected[:, len(special) :])
+
+
+@pytest.mark.parametrize("narrow", FORMATS, ids=str)
+@pytest.mark.parametrize("right", ["rows", "columns"])
+def test_narrow_codes_take_the_exponent_of_their_column(chip, narrow, right):
+    codes = np.random.default_rng(0).integers(1 << jax.dtypes.itemsize_bits(narrow), size=(64, 96))
+    b = codes.astype(np.uint8).view(narrow)
+    b[~np.isfinite(np.float32(b))] = 0
+    a, algorithm = np.eye(64, dtype=jnp.bfloat16), algorithm_for(jnp.bfloat16, None, chip)
+    found = multiply(chip, algorithm, a, b, "registers", right, shifts=True)
+    np.testing.assert_array_equal(found, np.float32(b) * 0.25 ** (np.arange(96) % 33))
 
 
 @pytest.mark.parametrize("parts", [1, 2, 4])

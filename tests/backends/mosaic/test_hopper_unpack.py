@@ -16,6 +16,7 @@ from pallas_kernels.backends.mosaic.common import layouts
 from pallas_kernels.backends.mosaic.hopper import unpack
 from pallas_kernels.core.chip import describe
 from pallas_kernels.ops.matmul.hopper.unpacked import by_row
+from pallas_kernels.ops.matmul.scaling import shifted
 from tests.support import emulator
 
 pytestmark = [pytest.mark.cuda_plugin, pytest.mark.slow]
@@ -38,6 +39,7 @@ def chip():
         ("uint4", "bfloat16", "bfloat16"),
         ("uint4", "float16", "float32"),
         ("uint8", "bfloat16", "bfloat16"),
+        ("int8", "bfloat16", "bfloat16"),
         ("uint8", "float16", "bfloat16"),
         ("float4_e2m1fn", "bfloat16", "float32"),
         ("float4_e2m1fn", "float16", "float32"),
@@ -57,8 +59,10 @@ def test_every_code_meets_its_own_zero_point_and_scales(chip, stored, dtype, zer
             threads.fetch(tiles.Tile.of(scratch[name]), refs[name], lambda row: (row, True))
         threads.commit()
         threads.wait()
-        found = packing.unpack(scratch["weights"].at[0], 32, 32, dtype)
-        found = by_row(jax.lax.sub, found, [packing.read_zero_points(scratch["zeros"].at[0, 0])], dtype)
+        exponents = -(packing.columns() >> 1) * int(dtype == jnp.bfloat16)
+        found = packing.unpack(scratch["weights"].at[0], 32, 32, dtype, exponents)
+        own_zeros = shifted(packing.read_zero_points(scratch["zeros"].at[0, 0]), exponents)
+        found = by_row(jax.lax.sub, found, [own_zeros], dtype)
         found = by_row(jax.lax.mul, found, [packing.read_scales(scratch[x].at[0, 0]) for x in scales], dtype)
         packing.write_transposed(found.astype(jnp.float32) * headroom, scratch["out"].at[0])
         threads.sync()
@@ -73,4 +77,5 @@ def test_every_code_meets_its_own_zero_point_and_scales(chip, stored, dtype, zer
     )
     by_k = np.float32(weights.T if k_is_minor else weights)[32:64]
     expected = (by_k - np.float32(zeros)) * np.concatenate(list(scales.values())).repeat(16, axis=0)
+    expected *= 0.5 ** (np.arange(128) // 2 * (dtype == jnp.bfloat16))
     np.testing.assert_array_equal(found["out"][:32], expected)

@@ -184,10 +184,23 @@ def test_a_dot_algorithm_asks_for_gradients_in_bfloat16():
 SCALING = [named(x, slow=x != "xla") for x in ("xla", "hopper", "ampere", "triton")]
 
 
+def has_whole_range(implementation):
+    """The kernels count on subnormal sums, which the interpreter flushes."""
+    return ON_GPU or implementation == "xla" or (implementation == "ampere" and emulator.chip() is not None)
+
+
 def _extremes():
-    for stored, block in [(E4M3, 128), (E5M2, None), ("int8", None), ("int4", 128), ("uint4", 128)]:
+    blocked = [(stored, 128) for stored in (E4M3, E5M2, "int8", "uint8", "int4", "uint4")]
+    for stored, block in [
+        *blocked,
+        ("int8", 64),
+        ("uint8", 64),
+        (E5M2, None),
+        ("int8", None),
+        ("int4", None),
+    ]:
         yield named("xla", None, stored, block)
-        if stored not in ("int4", "uint4"):
+        if stored not in ("int4", "uint4", "uint8"):
             yield named("triton", None, stored, block, slow=True)
         for kernel, unpacks in itertools.product(("hopper", "ampere"), (False, True)):
             yield named(kernel, {"forward": {"unpacks": unpacks}}, stored, block, slow=True)
@@ -198,20 +211,52 @@ def test_codes_do_not_leave_the_range_of_the_result_before_they_are_scaled(
     implementation, config, stored, block
 ):
     product = jax.jit(functools.partial(pk.matmul, implementation=implementation, config=config))
-    tiny = 2.0**-110 if ON_GPU or implementation == "xla" else 2.0**-90  # The interpreter flushes subnormals.
-    for x, w in [(2.0**126, 2.0**-10), (2.0**-10, 2.0**126), (tiny, 2.0**-10)]:
+    tiny = 2.0**-100 if has_whole_range(implementation) else 2.0**-84
+    for x, w in [(2.0**126, 2.0**-10), (2.0**-10, 2.0**126), (tiny, 2.0**-24)]:
         weights = pk.quantize(np.full((256, 128), w, F32), stored, (block, 1))
         np.testing.assert_allclose(
             np.float64(product(np.full((8, 256), x, BF16), weights)), 256 * x * w, 2**-8
         )
 
 
+@pytest.mark.parametrize(("implementation", "config", "stored", "block"), list(_extremes()), ids=str)
+def test_the_least_activations_meet_every_code_with_all_their_bits(implementation, config, stored, block):
+    random, count = np.random.default_rng(0), 1 << jax.dtypes.itemsize_bits(stored)
+    codes = random.integers(count, size=(256, 128)).astype(np.uint8).view(stored)
+    codes[~np.isfinite(np.float32(codes))] = 0
+    scales = 2.0 ** random.integers(20, 60, (256 // (block or 256), 128))
+    least = 255 * 2.0 ** (-133 if has_whole_range(implementation) else -117)
+    x = np.eye(256)[::16] * least
+    weights = pk.Quantized(codes, np.float32(scales), (block, 1))
+    got = pk.matmul(
+        x.astype(BF16), weights, implementation=implementation, config=config, preferred_element_type=F32
+    )
+    np.testing.assert_array_equal(got, x @ (np.float64(codes) * scales.repeat(block or 256, axis=0)))
+
+
 @pytest.mark.parametrize("implementation", SCALING)
-@pytest.mark.parametrize("block", [(None, 1), (None, None)], ids=str)
-def test_a_tiny_result_survives_the_headroom_of_a_whole_sum(implementation, block):
+@pytest.mark.parametrize("block", [(128, 1), (None, 1), (None, None)], ids=str)
+def test_a_tiny_result_of_large_codes_does_not_underflow(implementation, block):
     weights = pk.quantize(np.full((256, 128), 2.0**-24, F32), E5M2, block)
     got = pk.matmul(np.full((8, 256), 2.0**-100, BF16), weights, implementation=implementation)
     np.testing.assert_allclose(np.float64(got), 2.0**-116, 2**-8)
+
+
+@pytest.mark.parametrize("implementation", ["hopper", "ampere"])
+@pytest.mark.parametrize("stored", ["float8_e4m3fn", "int8", "uint8", "int4", "float4_e2m1fn"])
+@pytest.mark.parametrize("block", [(128, 1), (None, 1)], ids=str)
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "mk,nk->mn"])
+@pytest.mark.slow
+def test_each_column_of_codes_takes_its_own_power_of_two(implementation, stored, block, equation):
+    random = np.random.default_rng(0)
+    w = np.float32(random.normal(size=(256, 272)) * 2.0 ** random.integers(-40, 40, 272))
+    weights = pk.quantize(w, stored, block) if "kn" in equation else pk.quantize(w.T, stored, block[::-1])
+    x, config = normal((16, 256), BF16), {"forward": {"unpacks": True}}
+    got = pk.einsum(
+        equation, x, weights, implementation=implementation, config=config, preferred_element_type=F32
+    )
+    expected = np.einsum(equation, np.float64(x), np.float64(weights.dequantize(F32)))
+    assert (abs(np.float64(got) - expected) <= 1e-4 * abs(expected).max(0)).all()
 
 
 @pytest.mark.parametrize("implementation", SCALING)

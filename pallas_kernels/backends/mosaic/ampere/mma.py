@@ -96,6 +96,7 @@ def product(
     row_sums: bool = False,
     mirrored: bool = False,
     headroom: float = 1.0,
+    exponents: jax.Array | None = None,
 ) -> jax.Array:
     """`total + left @ right` in the algorithm's `sum_dtype`. The tensor cores' sums round towards zero.
 
@@ -103,7 +104,8 @@ def product(
     With `row_sums` it gets eight more, of ones, which `total` may lack.
     `mirrored` gives the bits of `(right.T @ left.T).T`.
     Several like tiles on the right count as lying side by side. They may have 4 or 8 bits: see `unpack`.
-    Such tiles, and the ones beside them, are divided by `headroom`.
+    Such tiles, and the ones beside them, are divided by `headroom`. Unless they become float16, their columns
+    can be multiplied by 2 to the `exponents`: even, from -64 to 0, and laid out as 64 rows of the product.
     For "s8", both operands are tiles with k along their stored rows.
     """
     sides = [right] if isinstance(right, Tile) else list(right)
@@ -118,18 +120,25 @@ def product(
         total = jnp.concatenate([total, layouts.full((shape[0], STRIP), 0.0)], axis=1)
     assert total.shape == shape and shape[0] % WARPGROUP_ROWS == 0 and columns % STRIP == 0
     if interpreter.is_active():
-        return total + _interpreted(algorithm, left, sides, grid, row_sums, headroom)
+        return total + _interpreted(algorithm, left, sides, grid, row_sums, headroom, exponents)
     in_shared = [*sides, left] if isinstance(left, Tile) else sides
     # `mma` gives a thread the floats t and t + 4 along k, but an accumulator has 2t and 2t + 1. Any order
     # will do if both sides follow it, and the second also spares a tile with k down its rows bank conflicts.
     is_paired = is_narrow or not isinstance(left, Tile) or (left.is_transposed and not right.is_transposed)
 
     def lower(addresses: Sequence[Addresses], total: Any, *held: Any) -> Any:
+        powers, strips = [] if exponents is None else unpack.by_strip(held[-1]), right.shape[1] // STRIP
         load_rights = [
-            unpack.loader(x, left.dtype, headroom) if is_narrow else _from_shared(x, False, is_paired)
-            for x in addresses[: len(sides)]
+            unpack.loader(x, left.dtype, headroom, powers[i * strips :])
+            if is_narrow
+            else _from_shared(x, False, is_paired)
+            for i, x in enumerate(addresses[: len(sides)])
         ]
-        load_left = _from_registers(*held) if held else _from_shared(addresses[-1], True, is_paired, grid)
+        load_left = (
+            _from_shared(addresses[-1], True, is_paired, grid)
+            if isinstance(left, Tile)
+            else _from_registers(held[0])
+        )
         sums = np.array([ptx.as_integer(x) for x in ptx.elements(total)], object)
         sums = sums.reshape(-1, columns // STRIP, 4)
         ones = np.full(4 // left.dtype.itemsize, 1 / headroom, left.dtype)
@@ -151,7 +160,9 @@ def product(
                 _branch_never_taken()
         return ptx.assemble(list(sums.flat), shape, algorithm.sum_dtype)
 
-    matrices = [plgpu.layout_cast(x, layouts.MATRIX) for x in (total, left) if not isinstance(x, Tile)]
+    matrices = [
+        plgpu.layout_cast(x, layouts.MATRIX) for x in (total, left, exponents) if isinstance(x, jax.Array)
+    ]
     result = plgpu.ShapeDtypeStruct(shape, algorithm.sum_dtype, layouts.MATRIX)
     return tiles.call(lower, in_shared, matrices=matrices, returns=result)
 
@@ -289,6 +300,7 @@ def _interpreted(
     grid: int,
     row_sums: bool,
     headroom: float,
+    exponents: jax.Array | None,
 ) -> jax.Array:
     def read(x: Tile | jax.Array, warp: int = 0) -> jax.Array:
         if isinstance(x, Tile):
@@ -303,6 +315,8 @@ def _interpreted(
         of_warp(warp) for warp in range(WARPGROUP_WARPS if sides[0].warp_stride else sides[0].column_parts)
     ]
     rights = jnp.stack(distinct * (WARPGROUP_WARPS // len(distinct)))
+    if exponents is not None:
+        rights = jnp.ldexp(rights, exponents[::WARP_ROWS, None])
     rights = jnp.pad(rights, [(0, 0), (0, 0), (0, STRIP * row_sums)], constant_values=1)
     rights = rights if headroom == 1 else rights / headroom
     lefts = lefts.reshape(-1, WARPGROUP_WARPS, WARP_ROWS, left.shape[1])

@@ -29,25 +29,50 @@ type _Codes = Callable[[int, int], tuple[ptx.Integer, int]]
 """For a strip's first column and eight k: a word with a thread's code in each half, and their first bit."""
 
 
-def loader(addresses: Addresses, dtype: jnp.dtype, headroom: float) -> Callable[[int, int], list[ir.Value]]:
+def loader(
+    addresses: Addresses, dtype: jnp.dtype, headroom: float, exponents: Sequence[ir.Value] = ()
+) -> Callable[[int, int], list[ir.Value]]:
     """A thread's registers of `dtype` for up to 16 columns, at a place along k. Floats come in pairs of k.
 
-    The codes are divided by `headroom`, a power of four.
+    The codes are divided by `headroom`, a power of four, and multiplied by 2 to their strip's exponent.
     """
     tile, is_wide = addresses.tile, dtype.itemsize == 4
     codes = _along_rows(addresses) if tile.is_transposed else _down_rows(addresses)
-    decode = functools.partial(
-        _decode, source=tile.dtype, target=jnp.dtype(jnp.bfloat16) if is_wide else dtype, headroom=headroom
-    )
+    target = jnp.dtype(jnp.bfloat16) if is_wide else dtype
+
+    def decode(column: int, k: int) -> ir.Value:
+        exponent = exponents[column // STRIP] if exponents else None
+        return _decode(*codes(column, k), exponent, tile.dtype, target, headroom)
 
     def load(first: int, k: int) -> list[ir.Value]:
         columns = range(first, min(first + 2 * STRIP, tile.shape[1]), STRIP)
         if not is_wide:
-            return [decode(*codes(x, at)) for x in columns for at in (k, k + STRIP)]
-        pairs = (ptx.integer(decode(*codes(x, k))) for x in columns)
+            return [decode(x, at) for x in columns for at in (k, k + STRIP)]
+        pairs = (ptx.integer(decode(x, k)) for x in columns)
         return [ptx.register(half) for pair in pairs for half in (pair << 16, pair & -0x10000)]
 
     return load
+
+
+def by_strip(matrix: Any) -> list[ir.Value]:
+    """Of 64 rows with a value for each of a product's columns: in each strip, that of the thread's codes.
+
+    A quad loads the column of its own number, and one of its threads holds that column's sums.
+    """
+    quad, words = ptx.lane() >> 2, ptx.elements(matrix)
+    text = "{ .reg .b32 x; selp.b32 x, $2, $1, $3; shfl.sync.idx.b32 $0, x, $4, 31, 0xffffffff; }"
+    is_odd, holder = (quad & 1) != 0, quad * 4 + (quad >> 1)
+    return [
+        ptx.emit(text, even, odd, is_odd, holder, results=[32])[0]
+        for even, odd, _, _ in itertools.batched(words, 4)
+    ]
+
+
+def columns_of(right: Tile) -> jax.Array:
+    """In each of 64 rows, the tile's column for each column of a product with it."""
+    place = layouts.iota((WARPGROUP_ROWS, right.shape[1]), 1)
+    run = 1 if right.is_transposed else _run(right.dtype)
+    return (place & -run * STRIP) + (place & STRIP - 1) * run + (place >> 3 & run - 1)
 
 
 def in_order(product: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -156,11 +181,20 @@ def _along_rows(addresses: Addresses) -> _Codes:
 
 
 def _decode(
-    word: ptx.Integer, first_bit: int, source: jnp.dtype, target: jnp.dtype, headroom: float
+    word: ptx.Integer,
+    first_bit: int,
+    exponent: ir.Value | None,
+    source: jnp.dtype,
+    target: jnp.dtype,
+    headroom: float,
 ) -> ir.Value:
-    """Two codes as two 16-bit floats. sm_80's only arithmetic on bfloat16 is `fma`."""
+    """Two codes as two 16-bit floats, times 2 ** `exponent` over `headroom`.
+
+    sm_80's only arithmetic on bfloat16 is `fma`.
+    """
     bits, mantissa = jax.dtypes.itemsize_bits(source), jnp.finfo(target).nmant
     fma = f"fma.rn.{'f16' if target == jnp.float16 else 'bf16'}x2 $0, x, y, z;"
+    operands: list[ptx.Integer] = []
 
     def both(half: int) -> str:
         return hex(half * 0x10001)
@@ -169,28 +203,39 @@ def _decode(
         """Over the headroom."""
         return int(np.array(value / headroom, target).view(np.uint16))
 
+    def operand(number: int, per_exponent: int) -> str:
+        """An immediate if there is no exponent, since ptxas would move it to a register for every word."""
+        if exponent is None:
+            return hex(number)
+        operands.append(ptx.integer(exponent) * per_exponent + np.uint32(number).view(np.int32).item())
+        return f"${len(operands) + 1}"
+
+    def constant(value: float, low_bits: int = 0) -> str:
+        """In both halves, times what multiplies the codes."""
+        return operand((pattern(value) | low_bits) * 0x10001, 0x10001 << mantissa)
+
     if jnp.issubdtype(source, jnp.integer):
         # From 2 ** mantissa on, a float's last bits count in ones.
-        word, base, sign = word >> first_bit, pattern(2**mantissa), 1 << bits - 1
+        word, base, sign = word >> first_bit, 2**mantissa, 1 << bits - 1
         flip = sign * jnp.issubdtype(source, jnp.signedinteger)
         if bits <= mantissa:
-            body = f"""lop3.b32 x, $1, {both(2 * sign - 1)}, {both(base | flip)}, {_AND_XOR};
-                mov.b32 z, {both(pattern(-(2**mantissa) - flip))};"""
+            body = f"""lop3.b32 x, $1, {both(2 * sign - 1)}, {constant(base, flip)}, {_AND_XOR};
+                mov.b32 z, {constant(-base - flip)};"""
         elif flip:  # The sign bit lands in the even exponent of what is taken away, and doubles it.
-            body = f"""lop3.b32 x, $1, {both(sign - 1)}, {both(base)}, {_AND_OR};
-                lop3.b32 z, $1, {both(sign)}, {both(pattern(-sign))}, {_AND_OR};"""
+            body = f"""lop3.b32 x, $1, {both(sign - 1)}, {constant(base)}, {_AND_OR};
+                lop3.b32 z, $1, {both(sign)}, {constant(-sign)}, {_AND_OR};"""
         else:  # With its top bit clear, a code takes away 128. With it set, nothing.
-            body = f"""lop3.b32 x, $1, {both(sign - 1)}, {both(base)}, {_AND_OR};
+            body = f"""lop3.b32 x, $1, {both(sign - 1)}, {constant(base)}, {_AND_OR};
                 lop3.b32 z, $1, {both(sign)}, {both(sign)}, {_AND_XOR};
-                mul.lo.u32 z, z, {pattern(-sign) // sign};"""
+                mul.lo.u32 z, z, {operand(pattern(-sign) // sign, 1)};"""
         body += f"mov.b32 y, {both(pattern(headroom))}; {fma}"
     elif source == jnp.float8_e5m2:  # It is the upper half of a float16.
         word, body = word << 8 - first_bit, f"and.b32 $0, $1, {both(0xFF00)};"
         if target != jnp.float16:
             body += "mov.b32 {low, high}, $0; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
             body += "prmt.b32 $0, x, y, 0x7632;"
-        if headroom != 1:
-            body += f"mov.b32 x, $0; mov.b32 y, {both(pattern(1))}; mov.b32 z, 0; {fma}"
+        if headroom != 1 or exponent is not None:
+            body += f"mov.b32 x, $0; mov.b32 y, {constant(1)}; mov.b32 z, 0; {fma}"
     else:
         # Its exponent becomes the bottom of the float's, and a product makes up for the larger bias.
         word, own, other = word << 16 - bits - first_bit, jnp.finfo(source), jnp.finfo(target)
@@ -199,5 +244,6 @@ def _decode(
         nan = f"add.u32 z, x, {both(0x100)}; prmt.b32 z, z, z, 0xbb99;"
         body += nan if source == jnp.float8_e4m3fn else "mov.b32 z, 0;"
         body += f"""shr.u32 x, x, {other.nexp - own.nexp}; lop3.b32 x, $1, {both(0x8000)}, x, {_AND_OR};
-            mov.b32 y, {both(pattern(2.0 ** (own.minexp - other.minexp)))}; {fma}"""
-    return ptx.emit(f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}", word, results=[32], pure=True)[0]
+            mov.b32 y, {constant(2.0 ** (own.minexp - other.minexp))}; {fma}"""
+    text = f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}"
+    return ptx.emit(text, word, *operands, results=[32], pure=True)[0]

@@ -147,7 +147,9 @@ def load(
         own = layout.to_mgpu()
         register_type = own.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
         registers = np.fromiter((llvm.bitcast(register_type, each) for each in function(*values)), object)
-        return compat.from_registers(registers.reshape(own.registers_shape(shape)), own)
+        return compat.from_registers(
+            registers.reshape(own.registers_shape(shape)), own, is_signed=mgpu.utils.is_signed(dtype)
+        )
 
     return call(assemble, returns=plgpu.ShapeDtypeStruct(shape, np.dtype(dtype), layout), **operands)
 

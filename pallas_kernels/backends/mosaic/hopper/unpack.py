@@ -2,7 +2,7 @@
 
 A warpgroup takes 128 of the weights' columns n as the *rows* of a product, stored as [k, 128] or [128, k].
 Which thread gets which n is whatever makes unpacking cheapest, so such a matrix has its rows out of order.
-`read_scales` and `read_zero_points` follow that order, and `write_transposed` undoes it.
+`columns`, `read_scales` and `read_zero_points` follow that order, and `write_transposed` undoes it.
 """
 
 import dataclasses
@@ -61,19 +61,40 @@ class Packing:
         """The length of a stored row, which is also the swizzle that TMA must use."""
         return self.shape[1] * self.bits // 8
 
-    def unpack(self, weights: Ref, first: int, depth: int, dtype: jnp.dtype) -> jax.Array:
-        """The weights [128, depth] from k = `first` on, in a 16-bit float: exact, but for `headroom`."""
+    def unpack(
+        self, weights: Ref, first: int, depth: int, dtype: jnp.dtype, exponents: jax.Array | None = None
+    ) -> jax.Array:
+        """The weights [128, depth] from k = `first` on, in a 16-bit float: exact, but for `headroom`.
+
+        In bfloat16, each row can be multiplied by 2 to its one of `exponents`, from -64 to 0.
+        """
         if interpreter.is_active():
             values = weights[...].astype(jnp.float32) / self.headroom
-            return (values if self.k_is_minor else values.T)[:, first : first + depth].astype(dtype)
+            values = (values if self.k_is_minor else values.T)[:, first : first + depth]
+            return (values if exponents is None else jnp.ldexp(values, exponents[:, None])).astype(dtype)
 
-        def load(ref: ir.Value) -> Any:
+        def load(ref: ir.Value, *given: Any) -> Any:
             read = self._read_k_minor if self.k_is_minor else self._read_n_minor
             starts = range(first, first + depth, DEPTH)
             pairs = dict(pair for k in starts for pair in read(ptx.address(ref), k))
-            return [_decode(*pairs[place], self.dtype, dtype, self.headroom) for place in sorted(pairs)]
+            by_row = dict(zip(_ROWS_OF_A_THREAD, ptx.elements(*given), strict=True)) if given else {}
+            return [
+                _decode(*pairs[band, k, half], by_row.get((band, half)), self.dtype, dtype, self.headroom)
+                for band, k, half in sorted(pairs)
+            ]
 
-        return ptx.load(load, (COLUMNS, depth), dtype, layouts.MATRIX, refs=[weights])
+        per_row = [] if exponents is None else [exponents]
+        return ptx.load(load, (COLUMNS, depth), dtype, layouts.MATRIX, refs=[weights], per_row=per_row)
+
+    def columns(self) -> jax.Array:
+        """The n of each of the 128 rows."""
+        if interpreter.is_active():
+            return jnp.arange(COLUMNS)
+
+        def load() -> Any:
+            return [ptx.register(self._column(*row)) for row in _ROWS_OF_A_THREAD]
+
+        return ptx.load(load, (COLUMNS,), jnp.int32, layouts.PER_ROW)
 
     def read_scales(self, scales: Ref) -> jax.Array:
         """A float32 scale for each of the 128 rows."""
@@ -198,17 +219,25 @@ def read_transposed(buffer: Ref, first: Index, columns: int) -> jax.Array:
     return ptx.load(load, shape, jnp.float32, layouts.MATRIX, refs=[buffer], indices=[first])
 
 
-def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype, headroom: float) -> ir.Value:
-    """Two codes as two 16-bit floats."""
+def _decode(
+    word: Any,
+    first_bit: int,
+    exponent: ir.Value | None,
+    source: jnp.dtype,
+    target: jnp.dtype,
+    headroom: float,
+) -> ir.Value:
+    """Two codes as two 16-bit floats, times 2 ** `exponent` over `headroom`."""
     pair, shift = "f16x2" if target == jnp.float16 else "bf16x2", int(math.log2(headroom))
     mantissa, bias = jnp.finfo(target).nmant, jnp.finfo(target).maxexp - 1
 
     def both(half: int) -> str:
         return hex(half << 16 | half)
 
-    def power_of_two(exponent: int, sign: int = 0) -> str:
-        """Over the headroom."""
-        return both(sign << 15 | (exponent - shift + bias) << mantissa)
+    def power_of_two(register: str, power: int, sign: int = 0) -> str:
+        """Sets both halves to it, times what multiplies the codes."""
+        pattern = sign << 15 | (power - shift + bias) << mantissa
+        return f"mad.lo.u32 {register}, $2, {both(1 << mantissa)}, {both(pattern)};"
 
     is_short_cut = source == jnp.float4_e2m1fn and target == jnp.bfloat16
     if first_bit >= 8 and not is_short_cut:
@@ -219,8 +248,8 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype, hea
         bits, is_signed = jax.dtypes.itemsize_bits(source), jnp.issubdtype(source, jnp.signedinteger)
         mask, sign = both((1 << bits) - 1 << first_bit), both(is_signed << bits - 1 << first_bit)
         body = f"""lop3.b32 x, $1, {mask}, {sign}, {_AND_XOR};
-            mov.b32 y, {power_of_two(bias + mantissa - 1 - first_bit)};
-            mov.b32 z, {power_of_two(bits - 1, sign=1) if is_signed else both(0)};
+            {power_of_two("y", bias + mantissa - 1 - first_bit)}
+            {power_of_two("z", bits - 1, sign=1) if is_signed else "mov.b32 z, 0;"}
             fma.rn.{pair} $0, x, y, z;"""
     elif is_short_cut:
         # As below, but one select moves the signs of both codes of a byte six bits from their other bits.
@@ -228,14 +257,14 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype, hea
         others, signs = (whole >> 6, whole) if first_bit >= 8 else (whole << 2, whole << 8)
         text = f"lop3.b32 $0, $1, $2, {both(0x8800)}, {_SELECT};"
         word = ptx.integer(ptx.emit(text, others, signs, results=[32], pure=True)[0]) << 4 - first_bit % 8
-        body = f"and.b32 x, $1, {both(0x81C0)}; mov.b32 y, {power_of_two(bias - 1)}; mul.rn.{pair} $0, x, y;"
+        body = f"and.b32 x, $1, {both(0x81C0)}; {power_of_two('y', bias - 1)} mul.rn.{pair} $0, x, y;"
     elif source == jnp.float4_e2m1fn:
         # Its exponent becomes the bottom of the float's, and a product makes up for the larger bias.
         body = f"""shl.b32 x, $1, {mantissa - 1 - first_bit};
             and.b32 x, x, {both(7 << mantissa - 1)};
             shl.b32 y, $1, {12 - first_bit};
             lop3.b32 x, y, {both(1 << 15)}, x, {_AND_OR};
-            mov.b32 y, {power_of_two(bias - 1)};
+            {power_of_two("y", bias - 1)}
             mul.rn.{pair} $0, x, y;"""
     else:
         kind = "e5m2x2" if source == jnp.float8_e5m2 else "e4m3x2"
@@ -243,6 +272,7 @@ def _decode(word: Any, first_bit: int, source: jnp.dtype, target: jnp.dtype, hea
         if target != jnp.float16:
             body += "mov.b32 {low, high}, $0; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
             body += "cvt.rn.bf16x2.f32 $0, y, x;"
-        if shift:
-            body += f"mov.b32 y, {power_of_two(0)}; mul.rn.{pair} $0, $0, y;"
-    return ptx.emit(f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}", word, results=[32], pure=True)[0]
+        if shift or exponent is not None:
+            body += f"{power_of_two('y', 0)} mul.rn.{pair} $0, $0, y;"
+    text = f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}"
+    return ptx.emit(text, word, 0 if exponent is None else exponent, results=[32], pure=True)[0]

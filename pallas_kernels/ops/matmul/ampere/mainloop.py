@@ -13,13 +13,15 @@ from pallas_kernels.backends.mosaic.ampere import mma, thread_block, tiles, unpa
 from pallas_kernels.backends.mosaic.ampere.thread_block import ThreadBlock
 from pallas_kernels.backends.mosaic.ampere.tiles import Tile
 from pallas_kernels.backends.mosaic.common import layouts
-from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_WARPS, Index, Ref, divide
+from pallas_kernels.backends.mosaic.common.gather_scatter import gather
+from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, WARPGROUP_WARPS, Index, Ref, divide
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.ampere import epilogue
 from pallas_kernels.ops.matmul.ampere.plan import Plan
 from pallas_kernels.ops.matmul.ampere.stack import Stack
 from pallas_kernels.ops.matmul.mosaic import operands
+from pallas_kernels.ops.matmul.scaling import shifted
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 
@@ -84,6 +86,8 @@ class _Block:
         # Where this warpgroup's part starts in the tile.
         self.row = threads.warpgroup * rows if rows < config.block_m else 0
         self.column = threads.warpgroup * columns if columns < config.block_n else 0
+        self.parts = columns // plan.warp_tile[1]
+        self.exponents: jax.Array | None = None
         self.sources: list[jax.Array] = []
         if "lhs_rows" in stacks:
             tile, rows_of = Tile.of(buffers["lhs"]), stacks["lhs_rows"].ref.at[0]
@@ -95,6 +99,8 @@ class _Block:
         plan, stages, (rows, columns) = self.plan, self.plan.config.stages, self.plan.warp_tile
         for step in range(stages - 1):
             self._fetch(step, step)
+        if plan.config.unpacks and plan.shifts_codes("rhs") and not plan.scaled_at_each_step:
+            self.exponents = self._read_exponents()
         shape = rows * WARPGROUP_WARPS, columns * len(plan.problem.rhs_names)
         start = (
             jnp.int32(0),
@@ -107,7 +113,7 @@ class _Block:
             length = pl.cdiv(plan.run_depth, plan.config.block_k)
             runs, _ = divide(self.work.steps + (length - 1), length)
             *_, total = lax.fori_loop(0, runs, functools.partial(self._add_run, length), start)
-        total = plgpu.layout_cast(total, layouts.MATRIX).astype(jnp.float32)
+        total = plgpu.layout_cast(total, layouts.MATRIX).astype(jnp.float32) * plan.headroom
         if not plan.rhs_transposed:
             total = unpack.in_order(total, plan.dtype_of("rhs"))
         corner = self.work.row + self.row, self.work.column + self.column
@@ -166,27 +172,48 @@ class _Block:
 
     def _multiply(self, slot: Index, k: int, total: jax.Array) -> jax.Array:
         plan, names, (rows, columns) = self.plan, self.plan.problem.rhs_names, self.plan.warpgroup_tile
-        parts = columns // plan.warp_tile[1]
-        left = self._slice("lhs", slot, k, self.row, rows)
-        rights = [self._slice(name, slot, k, self.column, columns).T.split_columns(parts) for name in names]
-        headroom = plan.headroom("rhs") if plan.config.unpacks else 1.0
+        left, rights = (
+            self._slice("lhs", slot, k, self.row, rows),
+            [self._right(name, slot, k) for name in names],
+        )
         if not plan.scaled_at_each_step:
-            return mma.product(plan.algorithm, left, rights, total, headroom=headroom)
+            return mma.product(plan.algorithm, left, rights, total, exponents=self.exponents)
 
-        def read(part: str) -> jax.Array:
+        def read(part: str, rows: int = len(total)) -> jax.Array:
             own = [
                 Tile.of(self.buffers[f"{name}_{part}"], slot).row_band(k // plan.slice_depth, 1)
                 for name in names
             ]
-            bands = [x.column_band(self.column, columns).split_columns(parts) for x in own]
-            return unpack.read_scales(bands, rights[0], len(total))
+            bands = [x.column_band(self.column, columns).split_columns(self.parts) for x in own]
+            return unpack.read_scales(bands, rights[0], rows)
 
-        has_zeros = "rhs_zero" in self.buffers
-        product = mma.product(plan.algorithm, left, rights, row_sums=has_zeros, headroom=headroom)
+        has_zeros, shifts = "rhs_zero" in self.buffers, plan.shifts_codes("rhs")
+        exponents = plan.exponent_of(read("scale", WARPGROUP_ROWS)) if shifts else None
+        product = mma.product(
+            plan.algorithm, left, rights, row_sums=has_zeros, headroom=plan.headroom, exponents=exponents
+        )
+        scales = read("scale")
         if has_zeros:
             product, sums = mma.split_row_sums(product)
-            product -= layouts.spread(sums, product.shape, 0) * read("zero")
-        return total + product * read("scale")
+            zeros = shifted(read("zero"), plan.exponent_of(scales)) if shifts else read("zero")
+            product -= layouts.spread(sums, product.shape, 0) * zeros
+        return total + product * plan.rest_of("rhs", scales)
+
+    def _read_exponents(self) -> jax.Array:
+        """What the weights' codes take of scales that hold for all of k."""
+        names, within = self.plan.problem.rhs_names, unpack.columns_of(self._right("rhs", 0, 0))
+        first = self.work.column + self.column + mma.places(0, self.parts, within.shape[1])[1]
+        columns, stacks = (
+            layouts.spread(first, within.shape, 0) + within,
+            [self.stacks[f"{x}_scale"] for x in names],
+        )
+        scales = [gather(x.ref.at[x.start_of(self.work)], columns, layouts.MATRIX) for x in stacks]
+        return self.plan.exponent_of(jnp.concatenate(scales, axis=1))
+
+    def _right(self, name: str, slot: Index, k: int) -> Tile:
+        return self._slice(name, slot, k, self.column, self.plan.warpgroup_tile[1]).T.split_columns(
+            self.parts
+        )
 
     def _slice(self, name: str, slot: Index, k: int, first: Index, count: int) -> Tile:
         """Part of a factor's slot, seen with k last."""

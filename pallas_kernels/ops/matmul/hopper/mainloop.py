@@ -167,6 +167,7 @@ class _Block:
             work = self._work(number)
             origin = self._origin(work, member)
             vectors = out.prefetch(work, origin)
+            self.steps.begin(work)
             ping_pong.wait()
             total = self._accumulate(work, item, team, member, self._deferred_stores(out, deferred))
             ping_pong.hand_over()

@@ -98,14 +98,15 @@ class Plan(MosaicPlan[HopperConfig]):
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.dtype_of("rhs"), k_is_minor=self.rhs_transposed, headroom=self.headroom("rhs"))
+        return Packing(self.dtype_of("rhs"), k_is_minor=self.rhs_transposed, headroom=self.headroom)
 
     # Scales.
 
-    def headroom(self, factor: str) -> float:
-        if not self.config.unpacks or factor == "lhs" or self.config.scales_weights:
+    @property
+    def headroom(self) -> float:
+        if self.config.scales_weights:
             return 1.0
-        return max(super().headroom(factor), least_headroom(self.dtype_of(factor), self.dtype))
+        return max(super().headroom, least_headroom(self.dtype_of("rhs"), self.dtype))
 
     @property
     def scale_depth(self) -> int:

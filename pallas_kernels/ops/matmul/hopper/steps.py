@@ -17,8 +17,8 @@ from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
-from pallas_kernels.ops.matmul.epilogue import scaled
 from pallas_kernels.ops.matmul.hopper.plan import Plan
+from pallas_kernels.ops.matmul.scaling import scaled
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 type Products = list[list[jax.Array]]
@@ -81,6 +81,9 @@ class Direct:
                 multicast=self.config.cluster_m > 1,
             )
         yield from self._scale_boxes(work, k, slot)
+
+    def begin(self, work: WorkTile) -> None:
+        """Reads what all the steps of a consumer's tile need."""
 
     def trim(self, work: WorkTile, step: Index, slot: Index, member: Index) -> None:
         """Clears what a slot holds beyond the tile's range of k, if TMA could not leave that out."""

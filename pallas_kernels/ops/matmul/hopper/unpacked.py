@@ -11,14 +11,15 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backends.mosaic.common import layouts
+from pallas_kernels.backends.mosaic.common.gather_scatter import gather
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref
 from pallas_kernels.backends.mosaic.hopper import mma, unpack
 from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
-from pallas_kernels.ops.matmul.epilogue import scaled
 from pallas_kernels.ops.matmul.hopper.plan import SCALE_DEPTH, Plan
 from pallas_kernels.ops.matmul.hopper.steps import Direct, Products, allocate_scales
+from pallas_kernels.ops.matmul.scaling import scaled, shifted
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 
@@ -30,6 +31,8 @@ class Unpacked(Direct):
     """
 
     is_async = False
+    _exponents: dict[str, jax.Array]
+    """What each weight's codes take of scales that hold for all of the tile's k."""
 
     @staticmethod
     def allocate(plan: Plan) -> dict[str, Any]:
@@ -59,6 +62,14 @@ class Unpacked(Direct):
         lhs, tile = self.refs["lhs"], Tile.of(self.buffers["lhs"], slot)
         yield from copies.of_tile(tile, lhs, (work.batch_in(lhs), work.row, k))
         yield from self._scale_boxes(work, k, slot)
+
+    def begin(self, work: WorkTile) -> None:
+        plan, self._exponents = self.plan, {}
+        for name in filter(plan.shifts_codes, plan.scaled_at_the_end):
+            array, columns = self.refs[f"{name}_scale"], work.column + plan.packing.columns()
+            self._exponents[name] = plan.exponent_of(
+                gather(array.at[work.batch_in(array)], columns, layouts.PER_ROW)
+            )
 
     def multiply(self, slot: Index, member: Index, total: Any | None) -> list[jax.Array]:
         """A block's sums are scaled only once the next block's products have been issued."""
@@ -96,7 +107,7 @@ class Unpacked(Direct):
                 unpack.read_transposed(transposed.at[i], member * columns, columns)
                 for i in range(plan.team_size)
             ]
-            products.append(functools.reduce(lax.add, parts))
+            products.append(functools.reduce(lax.add, parts) * plan.headroom)
         return [products]
 
     @property
@@ -115,11 +126,15 @@ class Unpacked(Direct):
             row = member * (depth // plan.scale_depth) + k // plan.scale_depth
             return self.buffers[f"{name}_{part}"].at[slot, row]
 
-        has_zeros = f"{name}_zero" in self.buffers
-        zeros = plan.packing.read_zero_points(at(start, "zero")) if has_zeros else None
+        exponents, zeros = self._exponents.get(name), None
+        if name in plan.scaled_at_each_step and plan.shifts_codes(name):
+            exponents = plan.exponent_of(plan.packing.read_scales(at(start, "scale")))
+        if f"{name}_zero" in self.buffers:
+            zeros = plan.packing.read_zero_points(at(start, "zero"))
+            zeros = zeros if exponents is None else shifted(zeros, exponents)
         for first in range(start, start + self._block_depth, unpack.DEPTH):
             packed = self.buffers[name].at[slot, member]
-            weights = plan.packing.unpack(packed, first, unpack.DEPTH, plan.dtype)
+            weights = plan.packing.unpack(packed, first, unpack.DEPTH, plan.dtype, exponents)
             if zeros is not None:
                 is_narrow = self.buffers[f"{name}_zero"].dtype == jnp.bfloat16
                 weights = by_row(lax.sub, weights, [zeros], plan.dtype if is_narrow else jnp.float32)
@@ -133,7 +148,8 @@ class Unpacked(Direct):
             started = mma.start(weights, lhs.column_band(first, unpack.DEPTH).T, started)
         assert started is not None
         if name in plan.scaled_at_each_step and not self.config.scales_weights:
-            scales = [layouts.spread(plan.packing.read_scales(at(start, "scale")), started.shape, 0)]
+            rest = plan.rest_of(name, plan.packing.read_scales(at(start, "scale")))
+            scales = [layouts.spread(rest, started.shape, 0)]
         return started, scales
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from pallas_kernels.core.padding import align_rows, is_aligned, pad_to
 from pallas_kernels.core.problem import Arrays, bytes_of
 from pallas_kernels.core.quantized import convert, picked, repeat_along, spread
+from pallas_kernels.ops.matmul import scaling
 from pallas_kernels.ops.matmul.contraction import ADDENDS, ROWS_OF, factor_of, is_by_block
 from pallas_kernels.ops.matmul.groups import groups_in_use
 from pallas_kernels.ops.matmul.mosaic.plan import STORABLE, MosaicPlan
@@ -128,8 +129,8 @@ def _factor(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     if block is not None and not plan.keeps_values(name):
         x = plan.problem.dequantized(inputs, name, plan.dtype_of(name))
     x = convert(x, plan.dtype_of(name))
-    if x.itemsize > 1 and plan.headroom(name) != 1:
-        x *= 1 / plan.headroom(name)
+    if block is not None and x.itemsize > 1 and plan.shifts_codes(name):
+        x = scaling.shifted(x, spread(plan.exponent_of(inputs[f"{name}_scale"]), block, x.shape))
     if _needs_rounding(plan, name):
         # The tensor cores cut TF32 off, which would shrink every product by 0.07% on average.
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)

@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.core.problem import Specs
-from pallas_kernels.ops.matmul import epilogue
+from pallas_kernels.ops.matmul import epilogue, scaling
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.scheduler import Scheduler, WorkTile
 
 HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOAT8S = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 STORABLE = (*HALVES, jnp.dtype(jnp.float32))
+_HEADROOM = 4.0**7
+"""Divided by this, an integer code times the least bfloat16 is still exact, as a subnormal float32."""
 
 
 class _Config(Protocol):
@@ -90,12 +92,35 @@ class MosaicPlan[C: _Config](abc.ABC):
             return scheduler.steps
         return max(1, problem.k / problem.groups / scheduler.block_k + 0.5)
 
-    def headroom(self, factor: str) -> float:
-        """The power of two by which the factor's codes fall short in the tensor cores. `finish` undoes it."""
-        other = "rhs" if factor == "lhs" else "lhs"
-        meets_codes = self.keeps_values(other) and self.problem.block(other) is not None
-        is_shrunk = self.keeps_values(factor) and self.dtype_of(other).itemsize > 1 and not meets_codes
-        return self.problem.headroom(factor) if is_shrunk else 1.0
+    def shifts_codes(self, factor: str) -> bool:
+        """Whether the factor's codes take the power of two of their scales, as `scaling` explains.
+
+        In short blocks that would slow the main loop. There `headroom` does, unless the codes are FP8.
+        """
+        codes, is_blocked = self.dtype_of(factor), factor in self.scaled_at_each_step
+        has_headroom = (
+            is_blocked
+            and codes not in FLOAT8S
+            and self.scale_depth << jax.dtypes.itemsize_bits(codes) <= _HEADROOM
+        )
+        return self.problem.may_overflow(factor, self.keeps_values) and not has_headroom
+
+    @staticmethod
+    def exponent_of(scale: jax.Array) -> jax.Array:
+        """The conversions in registers need it even, and at most zero. Subnormal sums make up for that."""
+        return scaling.exponent_of(scale, most=0) & -2
+
+    @property
+    def headroom(self) -> float:
+        """A fixed power of four by which unpacked codes and their zero points fall short in the loop."""
+        is_needed = self.problem.has("rhs_zero") or not self.shifts_codes("rhs")
+        return _HEADROOM if is_needed and self.problem.may_overflow("rhs", self.keeps_values) else 1.0
+
+    def rest_of(self, factor: str, scale: jax.Array) -> jax.Array:
+        """The part of a scale that the codes did not take."""
+        if not self.shifts_codes(factor):
+            return scale
+        return scaling.shifted(scale.astype(jnp.float32), -self.exponent_of(scale))
 
     def _scaled(self, varying: bool) -> tuple[str, ...]:
         factors = ("lhs", *self.problem.rhs_names)
@@ -149,10 +174,11 @@ class MosaicPlan[C: _Config](abc.ABC):
         """A block of each of `outputs`. As `epilogue.finish`, but it first applies the last scales."""
         scaled = []
         for name, product in zip(self.problem.rhs_names, products, strict=True):
-            scales = [read(f"{factor}_scale") for factor in ("lhs", name) if factor in self.scaled_at_the_end]
+            factors = [factor for factor in ("lhs", name) if factor in self.scaled_at_the_end]
+            scales = [self.rest_of(factor, read(f"{factor}_scale")) for factor in factors]
             if work.is_outside is not None:  # Its zeros would not stop a NaN in the scale of padding.
                 scales = [jnp.where(work.is_outside, 0, scale) for scale in scales]
-            scaled.append(epilogue.scaled(product, scales, self.headroom("lhs") * self.headroom(name)))
+            scaled.append(scaling.scaled(product, scales))
         if self.fuses_epilogue:
             return epilogue.finish(self.problem, scaled, read)
         return dict(zip(map(partial_name, self.problem.rhs_names), scaled, strict=True))

@@ -12,7 +12,7 @@ from pallas_kernels.backends import triton
 from pallas_kernels.backends.triton import Index, Multiplier, Position, Refs
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.matmul import epilogue, runs
+from pallas_kernels.ops.matmul import epilogue, runs, scaling
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.triton import tiles
 from pallas_kernels.ops.matmul.triton.tiles import Config, Tile
@@ -51,11 +51,11 @@ def _body(problem: MatmulProblem, config: Config, multiply: Multiplier, refs: Re
     tile = tiles.place(problem, config, refs)
 
     def operand(name: str, step: jax.Array) -> jax.Array:
-        x, headroom = (
-            multiply.operand(_load_factor(problem, refs, name, tile, step)),
-            _headroom(problem, name),
-        )
-        return x if headroom == 1 else x * (1 / headroom)
+        x = multiply.operand(_load_factor(problem, refs, name, tile, step))
+        if not _shifts_codes(problem, name):
+            return x
+        scale = _load_scale(problem, refs, name, tile, step * config.block_k)
+        return scaling.shifted(x, scaling.exponent_of(scale))
 
     def add_block(step: jax.Array, sums: Sequence[jax.Array]) -> list[jax.Array]:
         lhs, added = operand("lhs", step), []
@@ -92,9 +92,8 @@ def _body(problem: MatmulProblem, config: Config, multiply: Multiplier, refs: Re
         triton.store(refs[name], block, *place)
 
 
-def _headroom(problem: MatmulProblem, factor: str) -> float:
-    """Codes that meet codes need none."""
-    return 1.0 if problem.lhs_block and problem.rhs_block else problem.headroom(factor)
+def _shifts_codes(problem: MatmulProblem, factor: str) -> bool:
+    return problem.may_overflow(factor, scale_waits=lambda _: True)
 
 
 def _leading(problem: MatmulProblem, name: str, tile: Tile) -> tuple[Position, ...]:
@@ -121,19 +120,24 @@ def _scaled(
     """Applies the scales that change along k to the block at `k`, and the others to the whole sum."""
     scales = []
     for factor in ("lhs", rhs_name):
-        block, name = problem.block(factor), f"{factor}_scale"
-        if block is None or (problem.scale_depth(factor) is None) != (k is None):
+        if problem.block(factor) is None or (problem.scale_depth(factor) is None) != (k is None):
             continue
-        along: dict[str, Position] = {"m": tile.rows, "n": tile.columns, "k": 0 if k is None else k}
-        along["group"] = tile.group
-        steps = zip(problem.labels(name)[1:], block[1:], strict=True)
-        positions = [_block_of(along[label], size) for label, size in steps]
-        scale = triton.load_shared(refs[name], _leading(problem, name, tile)[0], *positions)
+        scale = _load_scale(problem, refs, factor, tile, 0 if k is None else k)
+        if _shifts_codes(problem, factor):
+            scale = scaling.shifted(scale.astype(jnp.float32), -scaling.exponent_of(scale))
         if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
             scale = jnp.where(tile.stop_step > 0, scale, 0)
         scales.append(scale)
-    headroom = _headroom(problem, "lhs") * _headroom(problem, rhs_name) if k is None else 1.0
-    return epilogue.scaled(product, scales, headroom)
+    return scaling.scaled(product, scales)
+
+
+def _load_scale(problem: MatmulProblem, refs: Refs, factor: str, tile: Tile, k: Position) -> jax.Array:
+    block, name = problem.block(factor), f"{factor}_scale"
+    assert block is not None
+    along: dict[str, Position] = {"m": tile.rows, "n": tile.columns, "k": k, "group": tile.group}
+    steps = zip(problem.labels(name)[1:], block[1:], strict=True)
+    positions = [_block_of(along[label], size) for label, size in steps]
+    return triton.load_shared(refs[name], _leading(problem, name, tile)[0], *positions)
 
 
 def _block_of(position: Position, size: int) -> Position:
