@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.padding import pad_to
@@ -141,13 +142,16 @@ class Logits(HeadProduct):
         logits = pad_to(product[0], 1, block).reshape(tokens, blocks, block)
         is_inside = jnp.arange(blocks * block).reshape(blocks, block) < self.columns - self.padding
         logits = jnp.where(is_inside, logits, -jnp.inf)
-        block_max = jnp.maximum(logits.max(2), jnp.finfo(logits.dtype).min)
+        if block == BLOCK:
+            block_max, block_sum = _in_two_passes(logits)
+        else:
+            block_max, block_sum = lax.platform_dependent(logits, cuda=_in_one_pass, default=_in_two_passes)
         remainders = logits - block_max[..., None]
         labels = inputs["labels"]
         picked = jnp.take_along_axis(product[0], labels[:, None], axis=1, mode="clip")[:, 0]
         outputs = {
             "block_max": block_max.T,
-            "block_sum": jnp.exp(remainders).sum(2).T,
+            "block_sum": block_sum.T,
             "remainder_sum": jnp.where(is_inside, remainders, 0).sum(2).T,
             "label_logit": jnp.where(labels < 0, 0, picked),
             "remainders": remainders.reshape(1, tokens, blocks * block)[..., : self.columns],
@@ -191,6 +195,25 @@ class Accumulation(HeadProduct):
 
     def _token_axis(self, name: str) -> int | None:
         return 1 if name in ("lhs", "rhs") else None
+
+
+def _in_two_passes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Along the last axis: the highest logit, and the sum of exp(remainder)."""
+    highest = jnp.maximum(logits.max(-1), jnp.finfo(logits.dtype).min)
+    return highest, jnp.exp(logits - highest[..., None]).sum(-1)
+
+
+def _in_one_pass(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same, as an online softmax: long rows do not stay on the chip. A CPU would sum in one chain."""
+
+    def merge(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+        leads, scale = left[0] > right[0], jnp.exp(-abs(left[0] - right[0]))
+        upper, lower = jnp.where(leads, left[1], right[1]), jnp.where(leads, right[1], left[1])
+        return jnp.maximum(left[0], right[0]), upper + lower * scale
+
+    least, zero = jnp.finfo(logits.dtype).min, logits.dtype.type(0)
+    singles = jnp.maximum(logits, least), (logits != -jnp.inf).astype(logits.dtype)
+    return lax.reduce(singles, (least, zero), merge, [logits.ndim - 1])
 
 
 def weight_gradient(inputs: Any, precision: Any) -> MatmulProblem:

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
-from pallas_kernels.ops.loss import kept_logits
+from pallas_kernels.ops.loss import kept_logits, products
 from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, both_passes, head
 from tests.support.comparing import assert_close, normal
 from tests.support.products import IMPLEMENTATIONS, hopper_tile, named
@@ -110,6 +110,15 @@ def test_a_bias_of_minus_infinity_hides_whole_blocks(implementation):
     bias = np.where(np.arange(400) < 270, 0, -np.inf).astype(np.float32)
     got = assert_accurate(x, w, np.minimum(labels, 269), bias=bias, ours={"implementation": implementation})
     assert not got["w"][:, 270:].any()
+
+
+def test_one_pass_over_the_logits_agrees_with_two():
+    logits = np.float32(np.random.default_rng(0).normal(size=(6, 300)) * 5)
+    logits[1] += 1e4
+    logits[2, :200] = logits[3] = -np.inf
+    logits[4, 7], logits[5] = np.nan, np.sort(logits[5])
+    for one, two in zip(products._in_one_pass(logits), products._in_two_passes(logits), strict=True):
+        np.testing.assert_allclose(one, two, rtol=1e-6)
 
 
 def test_a_long_sum_over_tokens_does_not_stall():
