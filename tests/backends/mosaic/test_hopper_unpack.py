@@ -41,6 +41,9 @@ def chip():
         ("uint8", "bfloat16", "bfloat16"),
         ("int8", "bfloat16", "bfloat16"),
         ("uint8", "float16", "bfloat16"),
+        ("float8_e4m3fn", "bfloat16", "float32"),
+        ("float8_e5m2", "bfloat16", "float32"),
+        ("float8_e4m3fn", "float16", "float32"),
         ("float4_e2m1fn", "bfloat16", "float32"),
         ("float4_e2m1fn", "float16", "float32"),
     ],
@@ -51,6 +54,7 @@ def test_every_code_meets_its_own_zero_point_and_scales(chip, stored, dtype, zer
     packing = unpack.Packing(stored, k_is_minor, headroom)
     weights = random.integers(1 << packing.bits, size=packing.shape).astype(np.uint8).view(packing.dtype)
     zeros = random.integers(8, size=(1, 128)).astype(jnp.dtype(zero_dtype))
+    zeros *= not packing.is_float8  # The differences would be rounded.
     scales = {name: 2 ** random.integers(4, size=(1, 128)).astype(np.float32) for name in ("low", "high")}
     inputs = {"weights": weights, "zeros": zeros, **scales}
 

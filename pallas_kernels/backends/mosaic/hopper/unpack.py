@@ -48,6 +48,10 @@ class Packing:
         return jax.dtypes.itemsize_bits(self.dtype)
 
     @property
+    def is_float8(self) -> bool:
+        return self.dtype.name.startswith("float8")
+
+    @property
     def block_k(self) -> int:
         """Four-bit floats come with many scales, so shorter steps leave room for enough stages."""
         return 128 if self.dtype == jnp.float4_e2m1fn and not self.k_is_minor else 1024 // self.bits
@@ -79,7 +83,7 @@ class Packing:
             pairs = dict(pair for k in starts for pair in read(ptx.address(ref), k))
             by_row = dict(zip(_ROWS_OF_A_THREAD, ptx.elements(*given), strict=True)) if given else {}
             return [
-                _decode(*pairs[band, k, half], by_row.get((band, half)), self.dtype, dtype, self.headroom)
+                _decode(*pairs[band, k, half], by_row.get((band, half)), self, dtype)
                 for band, k, half in sorted(pairs)
             ]
 
@@ -154,7 +158,7 @@ class Packing:
 
     def _bytes(self, low: Any, high: Any, first: Any, second: Any) -> ir.Value:
         """Two of eight bytes: side by side for the conversion of 8-bit floats, else one in each half."""
-        selector = first + second * (16 if self.dtype.name.startswith("float8") else 256)
+        selector = first + second * (16 if self.is_float8 else 256)
         return ptx.emit("prmt.b32 $0, $1, $2, $3;", low, high, selector, results=[32], pure=True)[0]
 
     def _read_n_minor(self, base: ptx.Integer, k: int) -> Pairs:
@@ -168,6 +172,8 @@ class Packing:
                     band, half = _ROWS_OF_A_THREAD[unit * per_half + i]
                     if self.bits == 4:
                         pair = word, 8 * band + 4 * half
+                    elif self.is_float8:
+                        pair = word, 8 * i
                     else:
                         pair = self._bytes(word, 0, i, i + 2), 0
                     yield (band, k + 8 * group, half), pair
@@ -220,15 +226,11 @@ def read_transposed(buffer: Ref, first: Index, columns: int) -> jax.Array:
 
 
 def _decode(
-    word: Any,
-    first_bit: int,
-    exponent: ir.Value | None,
-    source: jnp.dtype,
-    target: jnp.dtype,
-    headroom: float,
+    word: Any, first_bit: int, exponent: ir.Value | None, packing: Packing, target: jnp.dtype
 ) -> ir.Value:
-    """Two codes as two 16-bit floats, times 2 ** `exponent` over `headroom`."""
-    pair, shift = "f16x2" if target == jnp.float16 else "bf16x2", int(math.log2(headroom))
+    """Two codes as two 16-bit floats, times 2 ** `exponent` over the headroom."""
+    source, shift = packing.dtype, int(math.log2(packing.headroom))
+    pair = "f16x2" if target == jnp.float16 else "bf16x2"
     mantissa, bias = jnp.finfo(target).nmant, jnp.finfo(target).maxexp - 1
 
     def both(half: int) -> str:
@@ -240,7 +242,7 @@ def _decode(
         return f"mad.lo.u32 {register}, $2, {both(1 << mantissa)}, {both(pattern)};"
 
     is_short_cut = source == jnp.float4_e2m1fn and target == jnp.bfloat16
-    if first_bit >= 8 and not is_short_cut:
+    if first_bit >= 8 and not (is_short_cut or packing.is_float8):
         word, first_bit = ptx.integer(word) >> 8, first_bit - 8
     if jnp.issubdtype(source, jnp.integer):
         # A float's lowest eight bits count evenly from zero, so a code there is already a tiny number, once
@@ -267,12 +269,22 @@ def _decode(
             {power_of_two("y", bias - 1)}
             mul.rn.{pair} $0, x, y;"""
     else:
-        kind = "e5m2x2" if source == jnp.float8_e5m2 else "e4m3x2"
-        body = f"mov.b32 {{low, high}}, $1; cvt.rn.f16x2.{kind} $0, low;"
-        if target != jnp.float16:
-            body += "mov.b32 {low, high}, $0; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
-            body += "cvt.rn.bf16x2.f32 $0, y, x;"
+        body = _widen_float8(first_bit, packing, target)
         if shift or exponent is not None:
             body += f"{power_of_two('y', 0)} mul.rn.{pair} $0, $0, y;"
-    text = f"{{ .reg .b32 x, y, z; .reg .b16 low, high; {body} }}"
+    text = f"{{ .reg .b32 x, y, z; .reg .b16 low, high, other; {body} }}"
     return ptx.emit(text, word, 0 if exponent is None else exponent, results=[32], pure=True)[0]
+
+
+def _widen_float8(first_bit: int, packing: Packing, target: jnp.dtype) -> str:
+    """`cvt` takes two neighbouring bytes. Where those are two columns, ptxas shares it between them."""
+    convert = f"cvt.rn.f16x2.{'e5m2' if packing.dtype == jnp.float8_e5m2 else 'e4m3'}x2"
+    body = f"mov.b32 {{low, high}}, $1; {convert} x, low;"
+    if packing.k_is_minor:
+        body += "mov.b32 {low, high}, x;"
+    else:
+        first, second = (f"{{other, {x}}}" if first_bit else f"{{{x}, other}}" for x in ("low", "high"))
+        body += f"{convert} y, high; mov.b32 {first}, x; mov.b32 {second}, y;"
+    if target == jnp.float16:
+        return body + "mov.b32 $0, {low, high};"
+    return body + "cvt.f32.f16 x, low; cvt.f32.f16 y, high; cvt.rn.bf16x2.f32 $0, y, x;"
