@@ -96,6 +96,9 @@ class Tiling:
 
     def visits(self) -> tuple[jax.Array, Callable[[jax.Array, jax.Array], jax.Array]]:
         """Each row's count of live blocks, and the column of a row's visit."""
+        if not self.problem.is_symbolic and self.rows == self.columns == 1:
+            # A loop of traced length would wait for the host, to skip at most this one block.
+            return jnp.ones(1, jnp.int32), lambda row, visit: visit
         if plan.has_few_blocks(self.problem, self.blocking) or plan.lists_blocks(self.problem, self.blocking):
             is_live = self.live_blocks()
             order = jnp.argsort(~is_live, dtype=jnp.int32)
