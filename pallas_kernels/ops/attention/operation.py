@@ -9,7 +9,9 @@ from pallas_kernels.dispatch.registry import register
 from pallas_kernels.ops.attention import peers, samples, spot_check, workload
 
 _HOPPER_FORWARD = [f"{__package__}.hopper.kernel:DECODE", f"{__package__}.hopper.kernel:FORWARD"]
-_HOPPER_BACKWARD = [f"{__package__}.hopper.kernel:{name}" for name in ("FEW_KEYS", "ALL_KEYS", "BACKWARD")]
+_HOPPER_BACKWARD = [
+    f"{__package__}.hopper.kernel:{name}" for name in ("FEW_KEYS", "ALL_KEYS", "WIDE_FEW_KEYS", "BACKWARD")
+]
 _HOPPER_WIDE = [f"{__package__}.hopper.kernel:WIDE_FORWARD", f"{__package__}.hopper.wide_backward:KERNEL"]
 
 ATTENTION = Operation(

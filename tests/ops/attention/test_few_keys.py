@@ -17,6 +17,7 @@ from tests.ops.attention.test_trained_numbers import CAUSAL, Hard, common_parts,
 from tests.support import offline
 
 BY_QUERIES, BY_KEYS, ON_AMPERE = "hopper/FewKeysBackward", "hopper/AllKeysBackward", "ampere/FewKeysBackward"
+WIDE_ON_HOPPER = "hopper/WideFewKeysBackward"
 LENGTHS = {"query_seq_lengths": ints(300, 70, 0, 128), "key_value_seq_lengths": ints(77, 0, 40, 64)}
 DROPOUT = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
 FEW = {
@@ -55,8 +56,21 @@ MORE = {
     ),
     "offset-scores-of-256": Hard(offset_scores(1e4, 200, 256)),
 }
-CASES = FEW | MORE
+WIDE = {
+    "two-parts-with-a-bias": Case(inputs(2, 24, dim=136) | {"bias": normal((1, 2, 24, 24))} | CAUSAL),
+    "two-parts-with-lengths": Case(
+        inputs(4, 300, 64, heads=2, kv_heads=1, dim=192)
+        | LENGTHS
+        | {"key_value_seq_lengths": ints(64, 0, 40, 1)}
+    ),
+    "two-parts-with-a-cap": Case(
+        inputs(2, 50, dim=256, dtype=np.float16) | {"logits_soft_cap": 3.0} | DROPOUT
+    ),
+    "two-parts-of-common-parts": Hard(common_parts(64, dim=256) | CAUSAL),
+}
+CASES = FEW | MORE | WIDE
 RUNS = [*itertools.product(FEW, [BY_QUERIES, ON_AMPERE]), *itertools.product(MORE, [BY_KEYS])]
+RUNS += [*itertools.product(WIDE, [WIDE_ON_HOPPER]), ("two-parts-with-a-bias", ON_AMPERE)]
 RUNS.remove(("wide-float16", ON_AMPERE))  # It has no registers for the cap.
 
 
@@ -75,6 +89,7 @@ def backward_kernel(case, implementation, **extra):
         ("swin", BY_QUERIES),
         ("common-parts", BY_QUERIES),
         ("swin", ON_AMPERE),
+        ("two-parts-with-a-bias", WIDE_ON_HOPPER),
         ("common-parts-of-200", BY_KEYS),
     ),
 )
@@ -103,7 +118,8 @@ def has_few_keys(case, implementation):
     is_whole = (
         not case.arguments.keys() & {"sinks", "return_residual"} and case.arguments["key"].itemsize == 2
     )
-    return is_whole and max(keys, 64) * max(dim, 64) <= 128 * (128 if implementation == "hopper" else 64)
+    fits = max(keys, 64) * max(dim, 64) <= 128 * (128 if implementation == "hopper" else 64)
+    return is_whole and (fits or (keys <= 64 and dim <= 256))
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class Block(SizedByBlocking):
     """The `Block` of the visibility and score modules. Its rows are the side that `blocking` tiles.
 
     The warpgroups divide the rows. A tile of only 16 rows has one warpgroup, whose warps divide the columns.
-    With a latent cache, all warpgroups have all the rows, and divide the columns of the values.
+    With a latent cache or `shares_rows`, each warpgroup has all the rows, and a part of the head dim.
     """
 
     problem: AttentionProblem
@@ -65,6 +65,7 @@ class Block(SizedByBlocking):
     """Each query has a row for this many heads of a group, from `head` on. It is a power of two."""
     held: Arrays = dataclasses.field(default_factory=dict)
     """Auxiliary operands that were read before the loop."""
+    shares_rows: bool = False
 
     @property
     def by_keys(self) -> bool:
@@ -76,14 +77,14 @@ class Block(SizedByBlocking):
 
     @property
     def value_parts(self) -> int:
-        return self.threads.warpgroups if cache.is_latent(self.problem) else 1
+        return self.threads.warpgroups if self.shares_rows or cache.is_latent(self.problem) else 1
 
     @property
     def value_part(self) -> Index:
         return self.threads.warpgroup if self.value_parts > 1 else 0
 
     @property
-    def _row_part(self) -> Index:
+    def row_part(self) -> Index:
         return 0 if self.value_parts > 1 else self.threads.warpgroup
 
     @property
@@ -101,7 +102,7 @@ class Block(SizedByBlocking):
     @property
     def corner(self) -> tuple[Index, Index, Index, Index]:
         """Of this warpgroup's scores, unless heads are packed or the warps split."""
-        down = self._row_part * self.shape[0]
+        down = self.row_part * self.shape[0]
         query, key = (0, down) if self.by_keys else (down, 0)
         return self.batch, self.head, self.first_query + query, self.first_key + key
 
@@ -111,7 +112,7 @@ class Block(SizedByBlocking):
     def own_rows(self) -> jax.Array:
         """For each row of the scores, its row of the tile."""
         rows = layouts.row_numbers(self.shape[0])
-        return rows & (WARP_ROWS - 1) if self.splits_warps else rows + self._row_part * len(rows)
+        return rows & (WARP_ROWS - 1) if self.splits_warps else rows + self.row_part * len(rows)
 
     def warps(self) -> jax.Array:
         """For each row of the scores, the warp that has it."""
@@ -120,7 +121,7 @@ class Block(SizedByBlocking):
     def left(self, tile: Tile) -> Tile:
         """This warpgroup's share of an operand of the tiled side."""
         rows = self.shape[0]
-        return tile if self.splits_warps else tile.row_band(self._row_part * rows, rows)
+        return tile if self.splits_warps else tile.row_band(self.row_part * rows, rows)
 
     def right(self, tile: Tile) -> Tile:
         """Each warp's share of an operand of the other side."""

@@ -1,7 +1,8 @@
 """The backward kernel for few keys. A warpgroup takes the scores of 64 queries, and 64 keys' gradients.
 
 The weights and then their scores' gradient pass between them through one buffer, which is all that the
-smaller cards have room for.
+smaller cards have room for. A wide head's gradients would not fit in a warpgroup's registers, so two
+warpgroups compute the same scores, and each takes half of the head dim.
 """
 
 import functools
@@ -33,13 +34,20 @@ from pallas_kernels.ops.attention.visibility import Blocking
 
 _WARPGROUPS_ON_A_CORE = 2
 """With all the registers that a thread can have."""
+_WIDEST_PART = 128
+_SPILLED_IF_WIDE = 32
+"""Registers. Spilling so many costs less than the several sweeps of the general kernels."""
 
 
 def suits(problem: AttentionProblem, chip: Chip) -> bool:
-    registers = few_keys.score_registers(problem) + operands.width(problem, "key")
-    return (
-        registers <= few_keys.MATRIX_REGISTERS and scratch_bytes(_allocate(problem, 1)) <= chip.scratch_bytes
-    )
+    registers = few_keys.score_registers(problem) + _columns(problem) - _SPILLED_IF_WIDE * is_wide(problem)
+    if registers > few_keys.MATRIX_REGISTERS or _warpgroups(problem) > _WARPGROUPS_ON_A_CORE:
+        return False
+    return scratch_bytes(_allocate(problem, 1)) <= chip.scratch_bytes
+
+
+def is_wide(problem: AttentionProblem) -> bool:
+    return problem.dim > _WIDEST_PART
 
 
 def configs(problem: AttentionProblem, chip: Chip) -> tuple[FewKeysConfig, ...]:
@@ -85,7 +93,16 @@ def _steps(problem: AttentionProblem) -> Steps:
 
 
 def _warpgroups(problem: AttentionProblem) -> int:
-    return few_keys.padded_keys(problem) // WARPGROUP_ROWS
+    return few_keys.padded_keys(problem) // WARPGROUP_ROWS * _parts(problem)
+
+
+def _parts(problem: AttentionProblem) -> int:
+    return pl.cdiv(problem.dim, _WIDEST_PART)
+
+
+def _columns(problem: AttentionProblem) -> int:
+    """Of a warpgroup's gradients."""
+    return pl.align_to(pl.cdiv(problem.dim, _parts(problem)), operands.column_unit(problem, "key"))
 
 
 def _bias_bands(problem: AttentionProblem) -> tuple[int, int, int]:
@@ -95,9 +112,12 @@ def _bias_bands(problem: AttentionProblem) -> tuple[int, int, int]:
 
 
 def _allocate(problem: AttentionProblem, stages: int) -> dict[str, Any]:
-    size = few_keys.padded_keys(problem)
-    buffers = operands.allocate(problem, OF_KEYS, size) | operands.allocate(problem, OF_QUERIES, size, stages)
-    return buffers | {"traded": tiles.allocate(1, size, size, problem.dtype)}
+    size, parts = few_keys.padded_keys(problem), _parts(problem)
+    slots = dict.fromkeys(OF_KEYS, 1) | dict.fromkeys(OF_QUERIES, stages)
+    buffers = {
+        name: tiles.allocate(x, size, parts * _columns(problem), problem.dtype) for name, x in slots.items()
+    }
+    return buffers | {"traded": tiles.allocate(parts, size, size, problem.dtype)}
 
 
 def _body(
@@ -113,8 +133,12 @@ def _body(
     (batch, key_head), (start, stop) = divide(number, problem.kv_heads), steps.bounds(config, split)
     tile = Block(
         problem, Blocking(steps.rows, steps.rows), threads, refs, batch, key_head * problem.group, 0, 0
-    )
-    keys, values, traded = (Tile.of(scratch[name]) for name in (*OF_KEYS, "traded"))
+    ).moved(shares_rows=is_wide(problem))
+    keys, values = (Tile.of(scratch[name]) for name in OF_KEYS)
+    traded, columns = Tile.of(scratch["traded"], tile.value_part), _columns(problem)
+
+    def own_columns(operand: Tile) -> Tile:
+        return operand.column_band(tile.value_part * columns, columns)
 
     def block_of(step: jax.Array) -> Block:
         head, block = steps.place(key_head, step)
@@ -130,8 +154,8 @@ def _body(
         """Adds this warpgroup's keys' share of every warpgroup's `matrix`, transposed, times `right`."""
         tile.left(traded).write(matrix)
         threads.sync()
-        own = traded.column_band(threads.warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS)
-        total = mma.product(algorithm, own.T, right, layouts.carried(total, layouts.MATRIX))
+        own = traded.column_band(tile.row_part * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        total = mma.product(algorithm, own.T, own_columns(right), layouts.carried(total, layouts.MATRIX))
         threads.sync()
         return layouts.carried(total)
 
@@ -145,11 +169,12 @@ def _body(
         d_value = over_queries(found.weights, d_out, sums["value"])
         d_key = over_queries(found.high, query, sums["key"])
         stream.fetch(OF_QUERIES, step + stages)
-        d_query = mma.product(algorithm, found.high, keys, mma.product(algorithm, found.low, keys))
+        own_keys = own_columns(keys)
+        d_query = mma.product(algorithm, found.high, own_keys, mma.product(algorithm, found.low, own_keys))
         operands.store(block, refs["d_query"], d_query * scores.late_scale(problem))
         return {"key": d_key, "value": d_value}
 
-    zeros = layouts.carried(layouts.full((WARPGROUP_ROWS, operands.width(problem, "key")), 0.0))
+    zeros = layouts.carried(layouts.full((WARPGROUP_ROWS, columns), 0.0))
     sums = layouts.carried(
         lax.fori_loop(start, stop, take_step, dict.fromkeys(OF_KEYS, zeros)), layouts.MATRIX
     )
@@ -164,6 +189,6 @@ def _add_bias_gradient(block: Block, d_bias: jax.Array) -> None:
         return
     batch, head, query, _ = block.corner
     band = ravel(_bias_bands(block.problem), (batch, head, divide(query, WARPGROUP_ROWS)[0]))
-    pl.when(query < block.problem.queries)(
+    pl.when((query < block.problem.queries) & (block.value_part == 0))(
         lambda: windows.add_in_fragments(block.refs["d_bias"], band, d_bias)
     )

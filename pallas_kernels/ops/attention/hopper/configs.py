@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import fastest_first
+from pallas_kernels.core.padding import aligned_width
 from pallas_kernels.ops.attention import cache, lookups, visibility
 from pallas_kernels.ops.attention.coverage import WORD
 from pallas_kernels.ops.attention.hopper import auxiliary, forward, pages, tangent, wide_forward
@@ -115,7 +116,11 @@ def backward_configs(problem: AttentionProblem, chip: Chip) -> tuple[BackwardCon
 
 def _is_bound_by_copies(problem: AttentionProblem) -> bool:
     """Rows of two chunks that start inside a sector load slowly, and a short tile never catches up."""
-    return problem.dim > 64 and pl.align_to(problem.dim, 8) % 16 != 0 and problem.keys < 384
+    return (
+        problem.dim > 64
+        and pl.align_to(problem.dim, aligned_width(problem.dtype)) % 16 != 0
+        and problem.keys < 384
+    )
 
 
 def _forward_step(problem: AttentionProblem, config: ForwardConfig) -> float:

@@ -13,6 +13,8 @@ from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.knobs import count_in
 from pallas_kernels.core.problem import Arrays, Pass, PassName
 from pallas_kernels.ops.attention import cache, lookups
+from pallas_kernels.ops.attention.ampere import kernel as ampere
+from pallas_kernels.ops.attention.ampere.few_keys import is_wide
 from pallas_kernels.ops.attention.few_keys import FewKeysKernel
 from pallas_kernels.ops.attention.groups import in_groups, select
 from pallas_kernels.ops.attention.hopper import configs, wide_forward
@@ -205,6 +207,17 @@ class AllKeysBackward(FewKeysKernel):
         return None if FEW_KEYS.priority(problem, chip) is not None else super().priority(problem, chip)
 
 
+class WideFewKeysBackward(ampere.FewKeysBackward):
+    """Where `Backward` makes several sweeps, the one kernel of "ampere" is faster, even without wgmma."""
+
+    name = "hopper/WideFewKeysBackward"
+    backend = HOPPER
+    claim = Priority.SPECIALIST
+
+    def priority(self, problem: AttentionProblem, chip: Chip) -> Priority | None:
+        return super().priority(problem, chip) if is_wide(problem) else None
+
+
 def why_unreadable(problem: AttentionProblem, formats: tuple[jnp.dtype, ...]) -> str | None:
     """Why a kernel that widens these quantized `formats` cannot read a cache where it lies."""
     if (size := cache.page_size(problem)) % SWIZZLE_ROWS:
@@ -230,3 +243,4 @@ def _unpacked_if_needed(
 
 FORWARD, WIDE_FORWARD, DECODE, TANGENT = Forward(), WideForward(), Decode(), Tangent()
 BACKWARD, FEW_KEYS, ALL_KEYS = Backward(), FewKeysBackward(), AllKeysBackward()
+WIDE_FEW_KEYS = WideFewKeysBackward()
