@@ -212,7 +212,8 @@ def _in_one_pass(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.maximum(left[0], right[0]), upper + lower * scale
 
     least, zero = jnp.finfo(logits.dtype).min, logits.dtype.type(0)
-    singles = jnp.maximum(logits, least), (logits != -jnp.inf).astype(logits.dtype)
+    counts = (logits != -jnp.inf).astype(logits.dtype)
+    singles = jnp.maximum(logits, least), jnp.where(logits == jnp.inf, jnp.nan, counts)
     return lax.reduce(singles, (least, zero), merge, [logits.ndim - 1])
 
 

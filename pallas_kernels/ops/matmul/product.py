@@ -104,7 +104,7 @@ class Product(Contraction):
         """Whether the factors are multiplied as float16, so that no sum can overflow."""
         return self.kept_dtype == jnp.float16 or self.precision_name.startswith("F16")
 
-    def may_overflow(self, factor: str, scale_waits: Callable[[str], bool]) -> bool:
+    def may_leave_range(self, factor: str, scale_waits: Callable[[str], bool]) -> bool:
         """Whether its bare codes would meet values that have the range of the sums, as `scaling` explains.
 
         `scale_waits` says whether an implementation applies a quantized factor's scales after multiplying.

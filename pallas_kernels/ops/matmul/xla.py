@@ -98,7 +98,7 @@ def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Arra
     if not _scale_can_wait(problem, name):
         return problem.dequantized(inputs, name, problem.kept_dtype), None
     scale = spread(inputs[f"{name}_scale"], block, values.shape)
-    if problem.may_overflow(name, functools.partial(_scale_can_wait, problem)):
+    if problem.may_leave_range(name, functools.partial(_scale_can_wait, problem)):
         exponent = scaling.exponent_of(scale)
         values = scaling.shifted(convert(values, problem.kept_dtype), exponent)
         scale = scaling.shifted(scale.astype(problem.accumulator_dtype), -exponent)

@@ -113,10 +113,10 @@ def test_a_bias_of_minus_infinity_hides_whole_blocks(implementation):
 
 
 def test_one_pass_over_the_logits_agrees_with_two():
-    logits = np.float32(np.random.default_rng(0).normal(size=(6, 300)) * 5)
+    logits = np.float32(np.random.default_rng(0).normal(size=(7, 300)) * 5)
     logits[1] += 1e4
     logits[2, :200] = logits[3] = -np.inf
-    logits[4, 7], logits[5] = np.nan, np.sort(logits[5])
+    logits[4, 7], logits[5], logits[6, 9] = np.nan, np.sort(logits[5]), np.inf
     for one, two in zip(products._in_one_pass(logits), products._in_two_passes(logits), strict=True):
         np.testing.assert_allclose(one, two, rtol=1e-6)
 

@@ -35,12 +35,12 @@ from pallas_kernels.ops.attention.visibility import Blocking
 _WARPGROUPS_ON_A_CORE = 2
 """With all the registers that a thread can have."""
 _WIDEST_PART = 128
-_SPILLED_IF_WIDE = 32
-"""Registers. Spilling so many costs less than the several sweeps of the general kernels."""
+_SPILLED_REGISTERS = 32
+"""With a wide head, spilling so many costs less than the several sweeps of the general kernels."""
 
 
 def suits(problem: AttentionProblem, chip: Chip) -> bool:
-    registers = few_keys.score_registers(problem) + _columns(problem) - _SPILLED_IF_WIDE * is_wide(problem)
+    registers = few_keys.score_registers(problem) + _columns(problem) - _SPILLED_REGISTERS * is_wide(problem)
     if registers > few_keys.MATRIX_REGISTERS or _warpgroups(problem) > _WARPGROUPS_ON_A_CORE:
         return False
     return scratch_bytes(_allocate(problem, 1)) <= chip.scratch_bytes

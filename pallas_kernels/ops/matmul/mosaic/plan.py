@@ -95,7 +95,8 @@ class MosaicPlan[C: _Config](abc.ABC):
     def shifts_codes(self, factor: str) -> bool:
         """Whether the factor's codes take the power of two of their scales, as `scaling` explains.
 
-        In short blocks that would slow the main loop. There `headroom` does, unless the codes are FP8.
+        With short blocks that would slow the main loop, so there a fixed `headroom` keeps the sums in range.
+        FP8 codes span too many powers of two for that.
         """
         codes, is_blocked = self.dtype_of(factor), factor in self.scaled_at_each_step
         has_headroom = (
@@ -103,18 +104,18 @@ class MosaicPlan[C: _Config](abc.ABC):
             and codes not in FLOAT8S
             and self.scale_depth << jax.dtypes.itemsize_bits(codes) <= _HEADROOM
         )
-        return self.problem.may_overflow(factor, self.keeps_values) and not has_headroom
+        return self.problem.may_leave_range(factor, self.keeps_values) and not has_headroom
 
     @staticmethod
     def exponent_of(scale: jax.Array) -> jax.Array:
-        """The conversions in registers need it even, and at most zero. Subnormal sums make up for that."""
+        """The conversions need it even, and at most zero. A product with whole codes is exact if subnormal."""
         return scaling.exponent_of(scale, most=0) & -2
 
     @property
     def headroom(self) -> float:
         """A fixed power of four by which unpacked codes and their zero points fall short in the loop."""
         is_needed = self.problem.has("rhs_zero") or not self.shifts_codes("rhs")
-        return _HEADROOM if is_needed and self.problem.may_overflow("rhs", self.keeps_values) else 1.0
+        return _HEADROOM if is_needed and self.problem.may_leave_range("rhs", self.keeps_values) else 1.0
 
     def rest_of(self, factor: str, scale: jax.Array) -> jax.Array:
         """The part of a scale that the codes did not take."""

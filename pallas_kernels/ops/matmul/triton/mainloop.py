@@ -93,7 +93,7 @@ def _body(problem: MatmulProblem, config: Config, multiply: Multiplier, refs: Re
 
 
 def _shifts_codes(problem: MatmulProblem, factor: str) -> bool:
-    return problem.may_overflow(factor, scale_waits=lambda _: True)
+    return problem.may_leave_range(factor, scale_waits=lambda _: True)
 
 
 def _leading(problem: MatmulProblem, name: str, tile: Tile) -> tuple[Position, ...]:
