@@ -108,7 +108,7 @@ class MosaicPlan[C: _Config](abc.ABC):
 
     @staticmethod
     def exponent_of(scale: jax.Array) -> jax.Array:
-        """The conversions need it even, and at most zero. A product with whole codes is exact if subnormal."""
+        """The conversions need it even, and at most zero. Products with whole codes are always exact."""
         return scaling.exponent_of(scale, most=0) & -2
 
     @property
