@@ -168,16 +168,21 @@ def interpreter_found_race() -> bool:
 
 
 def lower_to_module(jaxpr: Any, like: Any) -> Any:
-    """A module of its own, for the platform and mesh of the module context `like`. `jit` would reset both."""
+    """A module of its own, for the platform and mesh of the module context `like`. `jit` would reset both.
+
+    It has no tracebacks. The partitioner of JAX 0.11.2 reads their numbers in the outer program's table, and
+    can then loop for ever.
+    """
     from jax._src.interpreters import mlir
 
-    return mlir.build_mlir_module_helper(
-        jaxpr,
-        name="per_device",
-        platforms=like.platforms,
-        backend=like.backend,
-        axis_context=like.axis_context,
-    )
+    with jax_config.include_full_tracebacks_in_locations(True), jax_config.traceback_in_locations_limit(0):
+        return mlir.build_mlir_module_helper(
+            jaxpr,
+            name="per_device",
+            platforms=like.platforms,
+            backend=like.backend,
+            axis_context=like.axis_context,
+        )
 
 
 class CallsPythonError(Exception):

@@ -196,9 +196,14 @@ def test_interpreter_found_race(monkeypatch):
 
 def test_lower_to_module():
     modules, jaxpr = [], jax.make_jaxpr(jnp.sin)(ONE)
-    primitive = identity(lambda context: modules.append(str(compat.lower_to_module(jaxpr, like=context))))
+
+    def lower(context):
+        modules.append(compat.lower_to_module(jaxpr, like=context).operation.get_asm(enable_debug_info=True))
+
+    primitive = identity(lower)
     jax.jit(primitive.bind).lower(ONE)
     assert "@main" in modules[0] and "stablehlo.sine" in modules[0]
+    assert "test_compat.py" not in modules[0]
 
 
 @pytest.mark.parametrize("forward_compatible", [False, True])
