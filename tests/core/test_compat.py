@@ -195,7 +195,7 @@ def test_interpreter_found_race(monkeypatch):
 
 
 def test_lower_to_module():
-    modules, jaxpr = [], jax.make_jaxpr(jnp.sin)(ONE)
+    modules, jaxpr = [], jax.make_jaxpr(lambda x: jax.lax.sin(x))(ONE)
 
     def lower(context):
         modules.append(compat.lower_to_module(jaxpr, like=context).operation.get_asm(enable_debug_info=True))
