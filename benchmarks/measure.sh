@@ -26,7 +26,7 @@ for part in "${parts[@]}"; do
     default)
         measure speed pallas_kernels bench all models
         measure speed pallas_kernels bench odd-4099 vocab-50257 moe-up --peers all
-        measure speed pallas_kernels bench '*-d128' gqa-8k packed-8k video-32k --peers all
+        measure speed pallas_kernels bench dense packed-8k video-32k --peers all
         ;;
     named)
         measure speed pallas_kernels bench dense softcap-8k window-8k packed-8k decode plain moe-up decode-16-int4 \
