@@ -273,6 +273,14 @@ def test_two_block_scales_meet_before_either_meets_the_sum(implementation):
     np.testing.assert_allclose(np.float64(pk.matmul(x, w, implementation=implementation)), 2.0**112, 2**-8)
 
 
+@pytest.mark.parametrize("stored", ["float8_e4m3fn", "int8"])
+@pytest.mark.parametrize(("left", "right"), [(-56, -56), (-20, 124), (124, -20)])
+def test_two_whole_scales_do_not_leave_the_range_of_the_result(stored, left, right):
+    x = pk.quantize(np.full((8, 256), 2.0**left, F32), stored, (1, None))
+    w = pk.quantize(np.full((256, 128), 2.0**right, F32), stored, (None, 1))
+    np.testing.assert_allclose(np.float64(jax.jit(pk.matmul)(x, w)), 2.0 ** (8 + left + right), 2**-8)
+
+
 FLOAT8 = {
     "one-scale": lambda x: pk.quantize(x, E4M3, (None, None)),
     "by-row": lambda x: pk.quantize(x, E4M3, (1, None)),
