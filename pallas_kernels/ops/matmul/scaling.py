@@ -28,6 +28,13 @@ def shifted(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return x * lax.bitcast_convert_type(exponent + _BIAS << _MANTISSA_BITS, jnp.float32).astype(x.dtype)
 
 
-def scaled(product: jax.Array, scales: Sequence[jax.Array]) -> jax.Array:
-    """The scales meet first, since a large one and a small one could each take the product out of range."""
+def scaled(product: jax.Array, scales: Sequence[jax.Array], *, in_turn: bool = False) -> jax.Array:
+    """Two scales meet first, since the larger alone could overflow the product.
+
+    `in_turn` is for where they could underflow: the smaller goes first, which takes more instructions.
+    """
+    if in_turn and len(scales) == 2:
+        first, second = scales
+        is_smaller = abs(first) < abs(second)
+        return product * jnp.where(is_smaller, first, second) * jnp.where(is_smaller, second, first)
     return product * functools.reduce(operator.mul, scales) if scales else product

@@ -87,17 +87,14 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
-    if len(scales) == 2:
-        return lax.platform_dependent(
-            result.astype(scales[0].dtype), scales, cuda=scaling.scaled, default=_scaled_in_turn
-        )
-    return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
-
-
-def _scaled_in_turn(product: jax.Array, scales: Sequence[jax.Array]) -> jax.Array:
-    """For chips that flush a subnormal product of two scales. With the smaller first, none overflows."""
-    is_smaller = abs(scales[0]) < abs(scales[1])
-    return product * jnp.where(is_smaller, *scales) * jnp.where(is_smaller, *scales[::-1])
+    if len(scales) < 2:
+        return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
+    return lax.platform_dependent(
+        result.astype(scales[0].dtype),
+        scales,
+        cuda=functools.partial(scaling.scaled, in_turn=problem.scales_may_underflow),
+        default=functools.partial(scaling.scaled, in_turn=True),  # Other chips flush subnormals.
+    )
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:

@@ -281,6 +281,32 @@ def test_two_whole_scales_do_not_leave_the_range_of_the_result(stored, left, rig
     np.testing.assert_allclose(np.float64(jax.jit(pk.matmul)(x, w)), 2.0 ** (8 + left + right), 2**-8)
 
 
+@pytest.mark.parametrize("implementation", SCALING)
+@pytest.mark.parametrize(
+    "stored", list(itertools.combinations_with_replacement(["float8_e5m2", "float8_e4m3fn"], 2)), ids=str
+)
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        ((None, None), (None, None)),
+        ((1, None), (None, 1)),
+        ((1, 128), (128, 128)),
+        ((1, 128), (128, 1)),
+        ((1, None), (128, 128)),
+        ((1, 128), (None, 1)),
+        ((None, None), (128, 1)),
+    ],
+    ids=str,
+)
+def test_two_scales_of_any_blocks_keep_the_range_of_the_result(implementation, stored, blocks):
+    product = jax.jit(functools.partial(pk.matmul, implementation=implementation))
+    tiny = -62 if "float8_e5m2" in stored else -60 if has_whole_range(implementation) else -52
+    for left, right in [(tiny, tiny), (-20, 124), (124, -20)]:
+        x = pk.quantize(np.full((64, 256), 2.0**left, F32), stored[0], blocks[0])
+        w = pk.quantize(np.full((256, 256), 2.0**right, F32), stored[1], blocks[1])
+        np.testing.assert_allclose(np.float64(product(x, w)), 2.0 ** (8 + left + right), 2**-8)
+
+
 FLOAT8 = {
     "one-scale": lambda x: pk.quantize(x, E4M3, (None, None)),
     "by-row": lambda x: pk.quantize(x, E4M3, (1, None)),

@@ -102,6 +102,11 @@ class Plan(MosaicPlan[HopperConfig]):
 
     # Scales.
 
+    def _varies(self, factor: str) -> bool:
+        """In 8 bits, both factors' scales are applied together. One alone could overflow the sums."""
+        factors = ("lhs", *self.problem.rhs_names) if self.is_in_bytes else (factor,)
+        return any(map(super()._varies, factors))
+
     @property
     def headroom(self) -> float:
         if self.config.scales_weights:

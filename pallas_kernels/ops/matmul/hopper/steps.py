@@ -158,11 +158,12 @@ class Promoted(Direct):
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Products:
         # Loaded once for all of the consumer's rows, since these loads compete with wgmma's own.
         blocks, of_columns = [], functools.cache(functools.partial(self._of_columns, slot))
+        apply = functools.partial(scaled, in_turn=self.plan.problem.scales_may_underflow)
         for block in range(self.plan.mma_blocks):
             first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
             started = self._start(slot, first_row, WARPGROUP_ROWS)
             scales = [self._scales(slot, first_row, name, of_columns) for name in self.rhs_names]
-            parts = map(scaled, self._by_rhs(mma.wait(started)), scales)
+            parts = map(apply, self._by_rhs(mma.wait(started)), scales)
             sums = list(parts if total is None else map(lax.add, total[block], parts))
             # Pinned here, or the next block's product would start first, and need registers of its own.
             blocks.append(mma.pinned(sums))
@@ -186,6 +187,8 @@ class Promoted(Direct):
             scale = self.buffers[f"{name}_scale"][slot, 0, 0]
             if by_row is None:
                 return [scale]
+            if self.plan.problem.scales_may_underflow:
+                return [scale, layouts.spread(by_row, shape, 0)]
             by_row *= scale
         elif name in self.plan.scaled_at_each_step:
             by_column = [layouts.spread(of_columns(name), shape, 1)]

@@ -104,7 +104,7 @@ class MosaicPlan[C: _Config](abc.ABC):
             and codes not in FLOAT8S
             and self.scale_depth << jax.dtypes.itemsize_bits(codes) <= _HEADROOM
         )
-        return self.problem.may_leave_range(factor, self.keeps_values) and not has_headroom
+        return self._may_leave_range(factor) and not has_headroom
 
     @staticmethod
     def exponent_of(scale: jax.Array) -> jax.Array:
@@ -115,13 +115,19 @@ class MosaicPlan[C: _Config](abc.ABC):
     def headroom(self) -> float:
         """A fixed power of four by which unpacked codes and their zero points fall short in the loop."""
         is_needed = self.problem.has("rhs_zero") or not self.shifts_codes("rhs")
-        return _HEADROOM if is_needed and self.problem.may_leave_range("rhs", self.keeps_values) else 1.0
+        return _HEADROOM if is_needed and self._may_leave_range("rhs") else 1.0
 
     def rest_of(self, factor: str, scale: jax.Array) -> jax.Array:
         """The part of a scale that the codes did not take."""
         if not self.shifts_codes(factor):
             return scale
         return scaling.shifted(scale.astype(jnp.float32), -self.exponent_of(scale))
+
+    def _may_leave_range(self, factor: str) -> bool:
+        """The other factor counts as bare codes only if its scales are applied along with this one's."""
+        return self.problem.may_leave_range(
+            factor, lambda name: self.keeps_values(name) and self._varies(name) == self._varies(factor)
+        )
 
     def _scaled(self, varying: bool) -> tuple[str, ...]:
         factors = ("lhs", *self.problem.rhs_names)
@@ -179,7 +185,7 @@ class MosaicPlan[C: _Config](abc.ABC):
             scales = [self.rest_of(factor, read(f"{factor}_scale")) for factor in factors]
             if work.is_outside is not None:  # Its zeros would not stop a NaN in the scale of padding.
                 scales = [jnp.where(work.is_outside, 0, scale) for scale in scales]
-            scaled.append(scaling.scaled(product, scales))
+            scaled.append(scaling.scaled(product, scales, in_turn=self.problem.scales_may_underflow))
         if self.fuses_epilogue:
             return epilogue.finish(self.problem, scaled, read)
         return dict(zip(map(partial_name, self.problem.rhs_names), scaled, strict=True))

@@ -117,10 +117,12 @@ def _scaled(
     product: jax.Array,
     k: jax.Array | None = None,
 ) -> jax.Array:
-    """Applies the scales that change along k to the block at `k`, and the others to the whole sum."""
+    """Applies the scales to the block at `k` if any of them changes along k, and else to the whole sum."""
+    if any(map(problem.scale_depth, ("lhs", rhs_name))) == (k is None):
+        return product
     scales = []
     for factor in ("lhs", rhs_name):
-        if problem.block(factor) is None or (problem.scale_depth(factor) is None) != (k is None):
+        if problem.block(factor) is None:
             continue
         scale = _load_scale(problem, refs, factor, tile, 0 if k is None else k)
         if _shifts_codes(problem, factor):
@@ -128,7 +130,7 @@ def _scaled(
         if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
             scale = jnp.where(tile.stop_step > 0, scale, 0)
         scales.append(scale)
-    return scaling.scaled(product, scales)
+    return scaling.scaled(product, scales, in_turn=problem.scales_may_underflow)
 
 
 def _load_scale(problem: MatmulProblem, refs: Refs, factor: str, tile: Tile, k: Position) -> jax.Array:
