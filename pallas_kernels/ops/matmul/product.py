@@ -113,14 +113,6 @@ class Product(Contraction):
         is_narrow = scale_waits(other) if self.block(other) else self.inputs[other].dtype.itemsize == 1
         return bool(self.block(factor)) and scale_waits(factor) and not (is_narrow or self.has_float16_range)
 
-    @property
-    def scales_may_underflow(self) -> bool:
-        """Whether the product of two scales can vanish, even as a subnormal, beside ordinary terms.
-
-        It is smaller than they are by the product of the codes, and those of e5m2 reach almost 2**16.
-        """
-        return any(self.inputs[name].dtype == jnp.float8_e5m2 for name in ("lhs", "rhs"))
-
     def _has_one_scale_along_k(self, factor: str) -> bool:
         if (scale := self.inputs.get(f"{factor}_scale")) is None:
             return False

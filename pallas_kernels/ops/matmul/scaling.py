@@ -28,12 +28,12 @@ def shifted(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return x * lax.bitcast_convert_type(exponent + _BIAS << _MANTISSA_BITS, jnp.float32).astype(x.dtype)
 
 
-def scaled(product: jax.Array, scales: Sequence[jax.Array], *, in_turn: bool = False) -> jax.Array:
-    """Two scales meet first, since the larger alone could overflow the product.
+def scaled(product: jax.Array, scales: Sequence[jax.Array], *, merged: bool = False) -> jax.Array:
+    """The smaller of two scales goes first: the larger could overflow, and their product could underflow.
 
-    `in_turn` is for where they could underflow: the smaller goes first, which takes more instructions.
+    `merged` multiplies by their product all the same, which takes fewer instructions.
     """
-    if in_turn and len(scales) == 2:
+    if len(scales) == 2 and not merged:
         first, second = scales
         is_smaller = abs(first) < abs(second)
         return product * jnp.where(is_smaller, first, second) * jnp.where(is_smaller, second, first)

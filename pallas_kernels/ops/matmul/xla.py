@@ -87,14 +87,7 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     else:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
-    if len(scales) < 2:
-        return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
-    return lax.platform_dependent(
-        result.astype(scales[0].dtype),
-        scales,
-        cuda=functools.partial(scaling.scaled, in_turn=problem.scales_may_underflow),
-        default=functools.partial(scaling.scaled, in_turn=True),  # Other chips flush subnormals.
-    )
+    return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:

@@ -158,7 +158,7 @@ class Promoted(Direct):
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Products:
         # Loaded once for all of the consumer's rows, since these loads compete with wgmma's own.
         blocks, of_columns = [], functools.cache(functools.partial(self._of_columns, slot))
-        apply = functools.partial(scaled, in_turn=self.plan.problem.scales_may_underflow)
+        apply = functools.partial(scaled, merged=self.plan.merges_scales)
         for block in range(self.plan.mma_blocks):
             first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
             started = self._start(slot, first_row, WARPGROUP_ROWS)
@@ -187,7 +187,7 @@ class Promoted(Direct):
             scale = self.buffers[f"{name}_scale"][slot, 0, 0]
             if by_row is None:
                 return [scale]
-            if self.plan.problem.scales_may_underflow:
+            if not self.plan.merges_scales:
                 return [scale, layouts.spread(by_row, shape, 0)]
             by_row *= scale
         elif name in self.plan.scaled_at_each_step:

@@ -185,7 +185,7 @@ class MosaicPlan[C: _Config](abc.ABC):
             scales = [self.rest_of(factor, read(f"{factor}_scale")) for factor in factors]
             if work.is_outside is not None:  # Its zeros would not stop a NaN in the scale of padding.
                 scales = [jnp.where(work.is_outside, 0, scale) for scale in scales]
-            scaled.append(scaling.scaled(product, scales, in_turn=self.problem.scales_may_underflow))
+            scaled.append(scaling.scaled(product, scales))
         if self.fuses_epilogue:
             return epilogue.finish(self.problem, scaled, read)
         return dict(zip(map(partial_name, self.problem.rhs_names), scaled, strict=True))

@@ -130,7 +130,7 @@ def _scaled(
         if k is None and problem.ragged == "m":  # Rows outside the groups take no step, and stay zero.
             scale = jnp.where(tile.stop_step > 0, scale, 0)
         scales.append(scale)
-    return scaling.scaled(product, scales, in_turn=problem.scales_may_underflow)
+    return scaling.scaled(product, scales)
 
 
 def _load_scale(problem: MatmulProblem, refs: Refs, factor: str, tile: Tile, k: Position) -> jax.Array:
