@@ -211,8 +211,8 @@ def test_codes_do_not_leave_the_range_of_the_result_before_they_are_scaled(
     implementation, config, stored, block
 ):
     product = jax.jit(functools.partial(pk.matmul, implementation=implementation, config=config))
-    tiny = 2.0**-100 if has_whole_range(implementation) else 2.0**-84
-    for x, w in [(2.0**126, 2.0**-10), (2.0**-10, 2.0**126), (tiny, 2.0**-24)]:
+    least, tiny = (2.0**-110, 2.0**-100) if has_whole_range(implementation) else (2.0**-90, 2.0**-84)
+    for x, w in [(2.0**126, 2.0**-10), (2.0**-10, 2.0**126), (least, 2.0**-10), (tiny, 2.0**-24)]:
         weights = pk.quantize(np.full((256, 128), w, F32), stored, (block, 1))
         np.testing.assert_allclose(
             np.float64(product(np.full((8, 256), x, BF16), weights)), 256 * x * w, 2**-8
