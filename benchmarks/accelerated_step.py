@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,11 @@ class Contest:
     accelerated: Any
     baseline: Any
     about: str
-    initial_state: Callable[[], Any]
+    initial_state: Any
     batch: Sequence[Any]
+
+    def arguments(self) -> tuple[Any, ...]:
+        return jax.eval_shape(self.initial_state), *self.batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Dit:
         fast, plain = (jax.jit(functools.partial(step, each), donate_argnums=0) for each in transforms)
         shapes = (self.batch, self.length, self.width), (self.batch, self.width)
         batch = [jax.random.normal(jax.random.key(seed), shape) for seed, shape in enumerate(shapes)]
-        return Contest(fast, plain, "itself", initial_state, batch)
+        return Contest(fast, plain, "itself", jax.jit(initial_state), batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +101,7 @@ class LanguageModel:
         training = training_step.Training(self.case)
         stock = Stock(training_step.stock_attention(self.case), jax.lax.ragged_dot)
         steps = training.step_with(stock, pk.accelerate), training.step_with(Ours())
-        return Contest(*steps, "the model ported by hand", training.initial_state, training.batch)
+        return Contest(*steps, "the model ported by hand", jax.jit(training.initial_state), training.batch)
 
 
 _PORTED = ("llama-3-8b", "llama-3-8b-packed", "gemma-2-9b", "qwen3-30b-a3b")
@@ -111,12 +115,17 @@ CASES: dict[str, Dit | LanguageModel] = {
 }
 
 
-def race(contest: Contest, rounds: int, steps: int) -> dict[str, Any]:
-    initial_state = jax.jit(contest.initial_state)
-    arguments = jax.eval_shape(initial_state), *contest.batch
-    programs = {
-        name: getattr(contest, name).lower(*arguments).compile() for name in ("baseline", "accelerated")
+def start_compiling(contest: Contest, compilers: ThreadPoolExecutor) -> dict[str, Future]:
+    arguments = {"initial_state": (), "baseline": contest.arguments(), "accelerated": contest.arguments()}
+    return {
+        name: compilers.submit(getattr(contest, name).lower(*each).compile)
+        for name, each in arguments.items()
     }
+
+
+def race(contest: Contest, compiled: dict[str, Future], rounds: int, steps: int) -> dict[str, Any]:
+    programs = {name: program.result() for name, program in compiled.items()}
+    initial_state = programs.pop("initial_state")
     found, state = {}, None
     for name, program in programs.items():
         del state  # Two sets of weights may not fit.
@@ -127,7 +136,7 @@ def race(contest: Contest, rounds: int, steps: int) -> dict[str, Any]:
             state, milliseconds = training_step.time_steps(program, state, contest.batch, steps)
             found[name]["milliseconds"].append(round(milliseconds, 3))
     baseline, accelerated = (statistics.median(each["milliseconds"]) for each in found.values())
-    report = pk.explain(contest.accelerated, *arguments)
+    report = pk.explain(contest.accelerated, *contest.arguments())
     return {
         "against": contest.about,
         "replaced": [f"{each.kind}: {each.description}" for each in report.replacements],
@@ -178,9 +187,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     saved, names = figures.read(options.output), options.cases or list(CASES)
     table, agreed = Table("Case", "Against", "Speed", "Replaced", "Left alone"), 0
-    for name in names:
+    contests = {name: CASES[name].contest() for name in names}
+    # All compilation ends before any timing starts, since XLA times matmuls on the device as it compiles.
+    with ThreadPoolExecutor() as compilers:
+        compiled = {name: start_compiling(contest, compilers) for name, contest in contests.items()}
+    for name, contest in contests.items():
         try:
-            row = race(CASES[name].contest(), options.rounds, options.steps) | circumstances(None)
+            row = race(contest, compiled[name], options.rounds, options.steps) | circumstances(None)
         except jax.errors.JaxRuntimeError as error:  # Such as too little memory. The other cases still count.
             print(f"{name} failed: {error}", file=sys.stderr)
             continue
