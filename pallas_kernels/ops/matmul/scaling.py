@@ -28,13 +28,10 @@ def shifted(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return x * lax.bitcast_convert_type(exponent + _BIAS << _MANTISSA_BITS, jnp.float32).astype(x.dtype)
 
 
-def scaled(product: jax.Array, scales: Sequence[jax.Array], *, merged: bool = False) -> jax.Array:
-    """The smaller of two scales goes first: the larger could overflow, and their product could underflow.
-
-    `merged` multiplies by their product all the same, which takes fewer instructions.
-    """
-    if len(scales) == 2 and not merged:
+def scaled(product: jax.Array, scales: Sequence[jax.Array]) -> jax.Array:
+    """The smaller of two scales goes first: the larger could overflow, and their product could underflow."""
+    if len(scales) == 2:
         first, second = scales
         is_smaller = abs(first) < abs(second)
         return product * jnp.where(is_smaller, first, second) * jnp.where(is_smaller, second, first)
-    return product * functools.reduce(operator.mul, scales) if scales else product
+    return functools.reduce(operator.mul, scales, product)

@@ -300,9 +300,7 @@ def test_two_whole_scales_do_not_leave_the_range_of_the_result(stored, left, rig
 )
 def test_two_scales_of_any_blocks_keep_the_range_of_the_result(implementation, stored, blocks):
     product = jax.jit(functools.partial(pk.matmul, implementation=implementation))
-    is_merged = implementation == "hopper" and "float8_e5m2" not in stored and 128 in blocks[0] + blocks[1]
-    tiny = -62 if not is_merged else -60 if has_whole_range(implementation) else -52
-    for left, right in [(tiny, tiny), (-20, 124), (124, -20)]:
+    for left, right in [(-62, -62), (-20, 124), (124, -20)]:
         x = pk.quantize(np.full((64, 256), 2.0**left, F32), stored[0], blocks[0])
         w = pk.quantize(np.full((256, 256), 2.0**right, F32), stored[1], blocks[1])
         np.testing.assert_allclose(np.float64(product(x, w)), 2.0 ** (8 + left + right), 2**-8)

@@ -108,14 +108,6 @@ class Plan(MosaicPlan[HopperConfig]):
         return any(map(super()._varies, factors))
 
     @property
-    def merges_scales(self) -> bool:
-        """Whether a step's two scales are multiplied first, so that promoting takes one instruction a sum.
-
-        Their product is smaller than the terms by that of the codes. With those of e5m2, it could vanish.
-        """
-        return all(self.dtype_of(name) != jnp.float8_e5m2 for name in ("lhs", "rhs"))
-
-    @property
     def headroom(self) -> float:
         if self.config.scales_weights:
             return 1.0

@@ -18,7 +18,7 @@ from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.ops.matmul.hopper.plan import Plan
-from pallas_kernels.ops.matmul.scaling import scaled
+from pallas_kernels.ops.matmul.hopper.promotion import Promotion
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 type Products = list[list[jax.Array]]
@@ -158,13 +158,12 @@ class Promoted(Direct):
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Products:
         # Loaded once for all of the consumer's rows, since these loads compete with wgmma's own.
         blocks, of_columns = [], functools.cache(functools.partial(self._of_columns, slot))
-        apply = functools.partial(scaled, merged=self.plan.merges_scales)
         for block in range(self.plan.mma_blocks):
             first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
-            started = self._start(slot, first_row, WARPGROUP_ROWS)
-            scales = [self._scales(slot, first_row, name, of_columns) for name in self.rhs_names]
-            parts = map(apply, self._by_rhs(mma.wait(started)), scales)
-            sums = list(parts if total is None else map(lax.add, total[block], parts))
+            started, by_row = self._start(slot, first_row, WARPGROUP_ROWS), self._of_rows(slot, first_row)
+            promotions = [Promotion(self.config.block_n, by_row, of_columns(x)) for x in self.rhs_names]
+            earlier = [None] * len(promotions) if total is None else total[block]
+            sums = list(map(Promotion.add, promotions, earlier, self._by_rhs(mma.wait(started))))
             # Pinned here, or the next block's product would start first, and need registers of its own.
             blocks.append(mma.pinned(sums))
         return blocks
@@ -172,27 +171,16 @@ class Promoted(Direct):
     def products(self, member: Index, total: Products) -> Products:
         return total
 
-    def _of_columns(self, slot: Index, name: str) -> jax.Array:
-        return layouts.load_vector(self.buffers[f"{name}_scale"].at[slot, 0], 1)
+    def _of_rows(self, slot: Index, first: Index) -> jax.Array | None:
+        if "lhs" not in self.plan.scaled_at_each_step:
+            return None
+        return layouts.load_vector(self.buffers["lhs_scale"].at[slot, 0, pl.ds(first, WARPGROUP_ROWS)], 0)
 
-    def _scales(
-        self, slot: Index, first_row: Index, name: str, of_columns: Callable[[str], jax.Array]
-    ) -> list[jax.Array]:
-        """This step's scales, merged into as few matrices as possible."""
-        shape, by_row, by_column = (WARPGROUP_ROWS, self.config.block_n), None, []
-        if "lhs" in self.plan.scaled_at_each_step:
-            own = self.buffers["lhs_scale"].at[slot, 0, pl.ds(first_row, WARPGROUP_ROWS)]
-            by_row = layouts.load_vector(own, 0)
-        if name in self.plan.scaled_at_each_step and self._has_one_scale_per_tile(name):
-            scale = self.buffers[f"{name}_scale"][slot, 0, 0]
-            if by_row is None:
-                return [scale]
-            if not self.plan.merges_scales:
-                return [scale, layouts.spread(by_row, shape, 0)]
-            by_row *= scale
-        elif name in self.plan.scaled_at_each_step:
-            by_column = [layouts.spread(of_columns(name), shape, 1)]
-        return by_column if by_row is None else [*by_column, layouts.spread(by_row, shape, 0)]
+    def _of_columns(self, slot: Index, name: str) -> jax.Array | None:
+        if name not in self.plan.scaled_at_each_step:
+            return None
+        scales = self.buffers[f"{name}_scale"].at[slot, 0]
+        return scales[0] if self._has_one_scale_per_tile(name) else layouts.load_vector(scales, 1)
 
     def _has_one_scale_per_tile(self, name: str) -> bool:
         problem, block = self.plan.problem, self.plan.problem.block(name)
