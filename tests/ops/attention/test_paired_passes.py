@@ -59,6 +59,27 @@ def test_the_forward_pass_falls_back_with_its_backward_pass(attend, dtype, chip,
     assert forward == backward != inference
 
 
+@pytest.mark.parametrize(
+    ("dim", "options", "chip", "want"),
+    [
+        (128, {}, "H100", "xla"),
+        (128, {}, "A100", "ampere"),
+        (64, {}, "H100", "ampere"),
+        (128, {"is_causal": True}, "H100", "ampere"),
+        (256, {"is_causal": True}, "H100", "xla"),
+        (128, {"reproducible": True}, "H100", "ampere"),
+        (128, {"precision": "default"}, "H100", "ampere"),
+    ],
+)
+def test_xla_trains_wide_heads_in_exact_float32(dim, options, chip, want, caplog):
+    def attend(query, key, value, unused):
+        return pk.flash_attention(query, key, value, **{"precision": "highest"} | options)
+
+    assert implementations(gradients(attend), jnp.float32, dim, chip) == [want, want]
+    assert implementations(attend, jnp.float32, dim, chip) == ["ampere"]
+    assert not caplog.records
+
+
 def test_a_frozen_slope_stays_on_the_kernels():
     assert implementations(gradients(with_learned_slope, (0, 1, 2)), jnp.bfloat16) == ["hopper", "hopper"]
 

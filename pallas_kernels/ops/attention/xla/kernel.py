@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Sequence
 
+from jax.experimental import pallas as pl
+
 from pallas_kernels.core.backend import XLA
 from pallas_kernels.core.chip import MIB, Chip
 from pallas_kernels.core.kernel import Kernel, Priority
 from pallas_kernels.core.problem import Arrays
-from pallas_kernels.ops.attention import visibility
+from pallas_kernels.ops.attention import visibility, work
 from pallas_kernels.ops.attention.problem import WIDEST_FUSED_HEAD, AttentionProblem
 from pallas_kernels.ops.attention.xla.derivative import backward
 from pallas_kernels.ops.attention.xla.forward import forward
@@ -16,6 +18,8 @@ from pallas_kernels.ops.attention.xla.tiling import Config
 _BLOCKS = (64, 128, 256, 512, 1024)
 _MOST_SCORES = 2**28
 _FOR_ANY_SIZE = Config(256, 256)
+_LEVEL_HEAD_DIM = 100
+"""Without a mask, exact float32 gradients take as long here as in a kernel at about this head dim."""
 
 
 class XlaAttention(Kernel[AttentionProblem, Config]):
@@ -24,7 +28,7 @@ class XlaAttention(Kernel[AttentionProblem, Config]):
     is_library = True
 
     def priority(self, problem: AttentionProblem, chip: Chip) -> Priority:
-        return Priority.FALLBACK
+        return Priority.SPECIALIST if _outruns_the_kernels(problem, chip) else Priority.FALLBACK
 
     def refusal(self, problem: AttentionProblem, chip: Chip) -> None:
         return None
@@ -34,6 +38,24 @@ class XlaAttention(Kernel[AttentionProblem, Config]):
 
     def run(self, problem: AttentionProblem, config: Config, chip: Chip, inputs: Arrays) -> Arrays:
         return (backward if problem.is_backward else forward)(problem, config, inputs)
+
+
+def _outruns_the_kernels(problem: AttentionProblem, chip: Chip) -> bool:
+    """Whether wide heads are trained in exact float32, and few scores can be skipped.
+
+    A kernel makes each product of six narrow ones, in small blocks. cuBLAS is faster on the float32 cores.
+    """
+    is_exact = problem.dtype == "float32" and problem.precision in ("highest", "F32_F32_F32")
+    if (
+        not (is_exact and problem.is_paired and chip.capability)
+        or problem.reproducible
+        or problem.is_symbolic
+    ):
+        return False
+    _, steps, _ = work.steps(problem, visibility.Blocking(64, 64))
+    # An A100 has half as many float32 cores for each tensor core.
+    level = _LEVEL_HEAD_DIM * (2 if chip.capability == 80 else 1)
+    return max(problem.dim, problem.value_dim) * steps > level * pl.cdiv(problem.keys, 64)
 
 
 def ranked(problem: AttentionProblem, chip: Chip, sizes: Sequence[int], most_scores: int) -> list[Config]:
@@ -62,11 +84,11 @@ def _cost(problem: AttentionProblem, config: Config, chip: Chip) -> float:
     scores = _scores(problem, config)
     # Each step also reads a block of keys and rewrites a block of outputs.
     width = problem.value_dim / 2 if problem.value_dim > WIDEST_FUSED_HEAD else 32
-    work = scores * (1 + width / (blocking.queries * problem.group) + width / blocking.keys)
+    cost = scores * (1 + width / (blocking.queries * problem.group) + width / blocking.keys)
     if chip.platform == "cpu":
-        per_step = 2**12 + work * (1.5 if 4 * scores > 2 * MIB else 1.0)  # Beyond a core's own cache.
+        per_step = 2**12 + cost * (1.5 if 4 * scores > 2 * MIB else 1.0)  # Beyond a core's own cache.
     else:
-        per_step = 2**22 + work  # A step launches several kernels, and waits for the host.
+        per_step = 2**22 + cost  # A step launches several kernels, and waits for the host.
     return float((span.stop - span.first).sum()) * per_step
 
 
