@@ -18,7 +18,7 @@ from pallas_kernels.core.quantized import convert, spread
 from pallas_kernels.ops.matmul import epilogue, ragged, scaling, xla_groups
 from pallas_kernels.ops.matmul.contraction import GROUPING
 from pallas_kernels.ops.matmul.flat import run_flat
-from pallas_kernels.ops.matmul.problem import MatmulProblem
+from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem
 from pallas_kernels.ops.matmul.product import is_float8
 
 
@@ -64,7 +64,7 @@ def compute(problem: MatmulProblem, inputs: Arrays) -> Arrays:
 def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding: Any = None) -> jax.Array:
     """lhs times one rhs, with the scales applied. Its axes need not be flat."""
     # Asking for the result's own dtype gives the very call that `jnp.matmul` makes.
-    is_bare = not (problem.has_epilogue or problem.is_quantized)
+    is_bare = not problem.is_quantized and (not problem.has_epilogue or _is_second_term(problem))
     dtype = problem.out_dtype if is_bare else problem.accumulator_dtype
     (lhs, lhs_scale), (rhs, rhs_scale) = (_factor(problem, inputs, name) for name in ("lhs", rhs_name))
     are_float8 = is_float8(lhs.dtype) and is_float8(rhs.dtype)
@@ -88,6 +88,12 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
         result = _dense_product(problem, lhs, rhs, dtype, out_sharding)
     scales = [x.astype(problem.accumulator_dtype) for x in (lhs_scale, rhs_scale) if x is not None]
     return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
+
+
+def _is_second_term(problem: MatmulProblem) -> bool:
+    """Whether it adds to a gradient that is already rounded. XLA would pass float32 sums through memory."""
+    is_gradient = problem.pass_name != MatmulPass.FORWARD
+    return is_gradient and problem.has("residual") and problem.inputs["residual"].dtype == problem.out_dtype
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:

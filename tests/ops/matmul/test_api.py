@@ -369,6 +369,15 @@ def test_the_gradient_of_a_scan_keeps_no_copy_of_the_weights():
     assert compiled.memory_analysis().temp_size_in_bytes < weights.nbytes * 0.75
 
 
+def test_xla_adds_a_gates_two_gradients_without_a_float32_copy():
+    def loss(x, w):
+        return pk.gated_matmul(x, w, w).sum()
+
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(64, 384), (384, 8)])
+    text = offline.lower_for(jax.grad(loss), x, w, chip="A100").as_text()
+    assert "64x384xbf16" in text and "64x384xf32" not in text
+
+
 def _problems():
     def loss(x, w, experts, sizes):
         x = pk.gated_matmul(pk.matmul(x, w, bias=w[0], residual=x), w, w)
