@@ -306,6 +306,26 @@ def test_two_scales_of_any_blocks_keep_the_range_of_the_result(implementation, s
         np.testing.assert_allclose(np.float64(product(x, w)), 2.0 ** (8 + left + right), 2**-8)
 
 
+@pytest.mark.parametrize("rhs_block", [(128, 128), (128, 1)], ids=["one-scale", "by-column"])
+@pytest.mark.parametrize("is_gated", [False, True], ids=["plain", "gated"])
+def test_a_few_extreme_scales_change_no_other_row(rhs_block, is_gated):
+    """Only some warps take the rare branch, and only in some steps."""
+    x, w = noise(256, 384).astype(F32), pk.quantize(noise(384, 128).astype(F32) * 2**-20, E4M3, rhs_block)
+    rows, huge = [3, 100, 255], x.copy()
+    huge[rows, 128:256] *= 2.0**122
+    x, huge = (pk.quantize(each, E4M3, (1, 128)) for each in (x, huge))
+
+    @jax.jit
+    def product(x):
+        if is_gated:
+            return pk.gated_matmul(x, w, w, gate_fn=jnp.add, implementation="hopper") / 2
+        return pk.matmul(x, w, implementation="hopper")
+
+    got, want = np.float64(product(huge)), np.float64(huge.dequantize()) @ np.float64(w.dequantize())
+    assert (abs(got - want).max(1) < 2**-7 * abs(want).max(1)).all()
+    np.testing.assert_array_equal(np.delete(got, rows, 0), np.delete(np.float64(product(x)), rows, 0))
+
+
 FLOAT8 = {
     "one-scale": lambda x: pk.quantize(x, E4M3, (None, None)),
     "by-row": lambda x: pk.quantize(x, E4M3, (1, None)),

@@ -157,15 +157,16 @@ def wait(total: Accumulator, pending: int = 0) -> jax.Array:
     return plgpu.layout_cast(settle(total), layouts.MATRIX)
 
 
+def end_block() -> None:
+    """Keeps ptxas from mixing the instructions before this point with those after it."""
+    if not interpreter.is_active():
+        plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(_END_OF_BLOCK))()
+
+
 def pinned(values: Sequence[jax.Array]) -> list[jax.Array]:
     """The same values, computed before whatever product starts next."""
     if interpreter.is_active():
         return list(values)
-
-    @plgpu.inline_mgpu()
-    def end_block(_: Any) -> None:
-        mgpu.utils.inline_ptx(_END_OF_BLOCK)
-
     values = jax.lax.optimization_barrier(values)
     end_block()
     return list(values)

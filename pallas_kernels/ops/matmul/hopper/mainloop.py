@@ -187,7 +187,7 @@ class _Block:
         tiles.wait_for_stores()
 
     def _release(self, item: Index) -> None:
-        self.pipeline.release(item, fence=self.plan.loads_from_slots)
+        self.pipeline.release(item, fence=self.plan.config.unpacks)  # `Promoted` fences its own loads.
 
     def _origin(self, work: WorkTile, member: Index) -> Origin:
         (rows, columns), config = self.plan.consumer_tile, self.plan.config

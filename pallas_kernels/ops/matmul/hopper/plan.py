@@ -130,11 +130,6 @@ class Plan(MosaicPlan[HopperConfig]):
         """
         return self.is_float8 and (bool(self.scaled_at_each_step) or not self.problem.fast_accumulation)
 
-    @property
-    def loads_from_slots(self) -> bool:
-        """Whether consumers read weights or scales from the ring into registers."""
-        return self.config.unpacks or bool(self.scaled_at_each_step)
-
     # The division of the work.
 
     @functools.cached_property

@@ -16,9 +16,10 @@ from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index
 from pallas_kernels.backends.mosaic.hopper import mma
 from pallas_kernels.backends.mosaic.tma import copies, tiles
 from pallas_kernels.backends.mosaic.tma.copies import Box
+from pallas_kernels.backends.mosaic.tma.fence import proxy_fence
 from pallas_kernels.backends.mosaic.tma.tiles import Tile
 from pallas_kernels.ops.matmul.hopper.plan import Plan
-from pallas_kernels.ops.matmul.hopper.promotion import Promotion
+from pallas_kernels.ops.matmul.hopper.promotion import Promotion, promote
 from pallas_kernels.ops.matmul.scheduler import WorkTile
 
 type Products = list[list[jax.Array]]
@@ -156,20 +157,30 @@ class Promoted(Direct):
     is_async = False
 
     def multiply(self, slot: Index, member: Index, total: Any | None) -> Products:
-        # Loaded once for all of the consumer's rows, since these loads compete with wgmma's own.
-        blocks, of_columns = [], functools.cache(functools.partial(self._of_columns, slot))
-        for block in range(self.plan.mma_blocks):
-            first_row = member * self.plan.consumer_tile[0] + block * WARPGROUP_ROWS
-            started, by_row = self._start(slot, first_row, WARPGROUP_ROWS), self._of_rows(slot, first_row)
-            promotions = [Promotion(self.config.block_n, by_row, of_columns(x)) for x in self.rhs_names]
-            earlier = [None] * len(promotions) if total is None else total[block]
-            sums = list(map(Promotion.add, promotions, earlier, self._by_rhs(mma.wait(started))))
-            # Pinned here, or the next block's product would start first, and need registers of its own.
-            blocks.append(mma.pinned(sums))
+        first_row = member * self.plan.consumer_tile[0]
+        firsts = [first_row + block * WARPGROUP_ROWS for block in range(self.plan.mma_blocks)]
+        blocks, has_scales = [], bool(self.plan.scaled_at_each_step)
+        for block, first in enumerate(firsts):
+            started = self._start(slot, first, WARPGROUP_ROWS)
+            # The scales are loaded and fenced while products run, when a consumer has nothing else to do.
+            if block == 0:
+                if has_scales:
+                    mma.end_block()
+                promotions = self._promotions(slot, firsts)
+            if has_scales and block == len(firsts) - 1:
+                proxy_fence()
+            earlier = [None] * len(self.rhs_names) if total is None else total[block]
+            blocks.append(promote(started, promotions[block], earlier))
         return blocks
 
     def products(self, member: Index, total: Products) -> Products:
         return total
+
+    def _promotions(self, slot: Index, firsts: list[Index]) -> list[list[Promotion]]:
+        """The columns' scales are loaded only once, since these loads compete with wgmma's own."""
+        by_columns = [self._of_columns(slot, name) for name in self.rhs_names]
+        by_rows = [self._of_rows(slot, first) for first in firsts]
+        return [[Promotion(self.config.block_n, by_row, each) for each in by_columns] for by_row in by_rows]
 
     def _of_rows(self, slot: Index, first: Index) -> jax.Array | None:
         if "lhs" not in self.plan.scaled_at_each_step:
