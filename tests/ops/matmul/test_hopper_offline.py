@@ -83,7 +83,7 @@ def test_default_configs_compile_to_clean_machine_code(name):
         assert " fusion(" not in report.hlo
     if name in ("int4", "float8"):  # They load from a slot, so every release of one comes behind a fence.
         releases = report.ptx.split("mbarrier.arrive.shared")[:-1]
-        assert releases and all("fence.proxy.async" in before[-600:] for before in releases)
+        assert releases and all(x.rfind("fence.proxy.async") > x.rfind("ld.shared") >= 0 for x in releases)
 
 
 @pytest.mark.parametrize(

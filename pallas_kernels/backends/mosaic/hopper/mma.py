@@ -159,8 +159,13 @@ def wait(total: Accumulator, pending: int = 0) -> jax.Array:
 
 def end_block() -> None:
     """Keeps ptxas from mixing the instructions before this point with those after it."""
+
+    @plgpu.inline_mgpu()
+    def branch(_: Any) -> None:
+        mgpu.utils.inline_ptx(_END_OF_BLOCK)
+
     if not interpreter.is_active():
-        plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(_END_OF_BLOCK))()
+        branch()
 
 
 def pinned(values: Sequence[jax.Array]) -> list[jax.Array]:
