@@ -91,9 +91,12 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
 
 
 def _is_second_term(problem: MatmulProblem) -> bool:
-    """Whether it adds to a gradient that is already rounded. XLA would pass float32 sums through memory."""
-    is_gradient = problem.pass_name != MatmulPass.FORWARD
-    return is_gradient and problem.has("residual") and problem.inputs["residual"].dtype == problem.out_dtype
+    """Whether it adds to a gradient that is already rounded. XLA would pass float32 sums through memory.
+
+    In float16, the term could overflow where the sum does not.
+    """
+    is_added = problem.pass_name != MatmulPass.FORWARD and problem.has("residual")
+    return is_added and problem.inputs["residual"].dtype == problem.out_dtype == jnp.bfloat16
 
 
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:

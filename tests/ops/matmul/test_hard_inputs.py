@@ -172,6 +172,14 @@ def test_float16_parts_of_a_split_sum_do_not_overflow_ahead_of_the_epilogue():
     np.testing.assert_array_equal(got, 512)
 
 
+def test_the_second_term_of_a_gates_float16_gradient_may_exceed_the_range():
+    w_gate, w_up = (np.full((32, 32), value, F16) for value in (-60, 70))
+    _, pull_back = jax.vjp(
+        lambda x: pk.gated_matmul(x, w_gate, w_up, gate_fn=jnp.add), np.zeros((8, 32), F16)
+    )
+    np.testing.assert_array_equal(pull_back(jnp.full((8, 32), 32, F16))[0], 32 * 32 * 10)
+
+
 def test_a_dot_algorithm_asks_for_gradients_in_bfloat16():
     def loss(x, precision):
         return pk.matmul(x, x, precision=precision, preferred_element_type=F32).sum()
