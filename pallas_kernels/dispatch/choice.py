@@ -58,11 +58,12 @@ def choose(
     """The user's knobs come first, then the tuner's result, then the kernel's cost model.
 
     `mode` is the tuning mode that was in force while tracing. With None the tuner is not asked.
-    If the user `pins_any_pass` of a pair, tuning moves neither to another implementation.
+    If the user `pins_any_pass` of a pair, neither goes to a library while a kernel takes it, and tuning moves
+    neither to another implementation.
     `mapped_shape` has the axes of a `jax.vmap` around the kernel.
     """
     backend = registry.backend_named(implementation)
-    pins_any_pass, mode = pins_any_pass or problem.is_reproducible, None if problem.has_fixed_bits else mode
+    is_held, mode = pins_any_pass or problem.is_reproducible, None if problem.has_fixed_bits else mode
     if problem.is_symbolic or is_symbolic(*mapped_shape):
         _check_symbolic(problem, chip, backend, mapped_shape)
         backend, mode = XLA, None
@@ -74,9 +75,11 @@ def choose(
     if not able:
         raise ValueError(_why_none(problem, chip, backend, candidates))
     if backend is None and (leader := problem.leading_pass) is not None:
-        followed = choose(leader, chip, mode=None if pins_any_pass else mode).kernel.backend
-        able = [each for each in able if each.kernel.backend is followed] or able
+        followed = choose(leader, chip, pins_any_pass=pins_any_pass, mode=None if is_held else mode).kernel
+        able = [each for each in able if each.kernel.backend is followed.backend] or able
     if pins_any_pass and problem.is_paired:
+        able.sort(key=lambda each: each.kernel.is_library)
+    if is_held and problem.is_paired:
         able = [each for each in able if each.kernel.backend is able[0].kernel.backend]
     chip = _chip_for(backend, chip)
     first = _best_suited(problem, chip, able, knobs)

@@ -46,11 +46,9 @@ def _outruns_the_kernels(problem: AttentionProblem, chip: Chip) -> bool:
     A kernel makes each product of six narrow ones, in small blocks. cuBLAS is faster on the float32 cores.
     """
     is_exact = problem.dtype == "float32" and problem.precision in ("highest", "F32_F32_F32")
-    if (
-        not (is_exact and problem.is_paired and chip.capability)
-        or problem.reproducible
-        or problem.is_symbolic
-    ):
+    if not (is_exact and problem.is_paired and chip.capability) or problem.reproducible:
+        return False
+    if problem.is_symbolic or visibility.is_irregular(problem):  # The kernels may skip nearly everything.
         return False
     _, steps, _ = work.steps(problem, visibility.Blocking(64, 64))
     # An A100 has half as many float32 cores for each tensor core.
