@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax._src import config as jax_config
+from jax._src import core as jax_core
 from jax._src import dispatch as jax_dispatch
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval
@@ -37,6 +38,11 @@ def register_pruning(primitive: Primitive, prune: Callable[[list[bool], JaxprEqn
 def unchecked_varying_axes() -> contextlib.AbstractContextManager[Any]:
     """Switches off `shard_map`'s `check_vma`, which Pallas's interpreters and plain loop carries fail."""
     return jax_config._check_vma(False)
+
+
+def mapped_mesh_axes() -> frozenset[Any]:
+    """The explicit mesh axes that a `vmap` around the caller maps over. `shard_map` refuses them."""
+    return jax_core.get_axis_env().explicit_mesh_axis_names
 
 
 def distributed_client() -> Any:

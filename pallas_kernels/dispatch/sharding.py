@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from pallas_kernels.core import compat, elementwise
 from pallas_kernels.core.composite import Composite
-from pallas_kernels.core.mesh import left_to_compiler, mesh_of
+from pallas_kernels.core.mesh import left_to_compiler, mesh_of, resharded
 from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
 from pallas_kernels.dispatch.call import KernelCall
 
@@ -187,7 +187,7 @@ def _over(axes: Sequence[str], split: Split, run: Run, operands: Sequence[jax.Ar
         out_specs=split.out_specs,
         axis_names=set(axes),
         check_vma=False,
-    )(*map(_resharded, operands, split.shardings(split.in_specs)))
+    )(*map(resharded, operands, split.shardings(split.in_specs)))
 
 
 def on_every_device(run: Run, mesh: AbstractMesh, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -228,14 +228,14 @@ def align(problem: Problem, inputs: Arrays) -> dict[str, jax.Array]:
     types = [jax.typeof(x) for x in operands]
     if mesh_of(types).explicit_axes:
         split = split_by_types(call, types)
-        operands = list(map(_resharded, operands, split.shardings(split.in_specs)))
+        operands = list(map(resharded, operands, split.shardings(split.in_specs)))
     return call.name_inputs(operands)
 
 
 def like(cotangent: jax.Array, primal: Any) -> jax.Array:
     """Reshards a cotangent as its primal is sharded over explicit axes."""
     sharding = jax.typeof(primal).sharding
-    return _resharded(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
+    return resharded(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
 
 
 def to_meet(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -245,7 +245,7 @@ def to_meet(x: jax.Array, other: jax.Array) -> jax.Array:
         return x
     pairs = zip(x.shape, sharding.spec.partitions, strict=True)
     entries = (entry if size > 1 else None for size, entry in pairs)
-    return _resharded(x, sharding.update(spec=PartitionSpec(*entries)))
+    return resharded(x, sharding.update(spec=PartitionSpec(*entries)))
 
 
 def gathered(x: Any, axes: Sequence[int]) -> Any:
@@ -254,8 +254,4 @@ def gathered(x: Any, axes: Sequence[int]) -> Any:
     if not sharding.mesh.explicit_axes:
         return x
     entries = (None if axis in axes else entry for axis, entry in enumerate(sharding.spec.partitions))
-    return _resharded(x, sharding.update(spec=PartitionSpec(*entries)))
-
-
-def _resharded(x: jax.Array, sharding: NamedSharding) -> jax.Array:
-    return x if jax.typeof(x).sharding == sharding else jax.reshard(x, sharding)
+    return resharded(x, sharding.update(spec=PartitionSpec(*entries)))

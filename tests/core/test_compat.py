@@ -19,6 +19,7 @@ from jax.interpreters import mlir
 import pallas_kernels as pk
 from pallas_kernels.core import compat
 from tests.support import offline
+from tests.support.meshes import cpu_mesh
 
 pytestmark = pytest.mark.quick
 ONE = np.float32(1)
@@ -98,6 +99,13 @@ def test_unchecked_varying_axes():
     mesh = jax.sharding.AbstractMesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     split = jax.shard_map(checked_and_unchecked, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     assert jax.eval_shape(split, np.ones(4, np.float32)).shape == (2,)
+
+
+def test_mapped_mesh_axes():
+    mesh, seen = cpu_mesh("explicit"), []
+    with jax.set_mesh(mesh):
+        jax.vmap(lambda x: seen.append(compat.mapped_mesh_axes()))(jax.device_put(np.ones(2), jax.P("data")))
+        assert (seen, compat.mapped_mesh_axes()) == ([{"data"}], set())
 
 
 def test_distributed_client():

@@ -228,6 +228,40 @@ def test_vmap_over_a_sharded_axis_in_plain_jax_gathers_nothing(kind, name):
     }
 
 
+def _layer(x, w_gate, w_up, w_down, **options):
+    experts = np.arange(8, dtype=np.int32).reshape(4, 2) % 3
+    return pk.expert_mlp(x, experts, np.full((4, 2), 0.1, np.float32), w_gate, w_up, w_down, **options)
+
+
+def _loss(x, w, bias, **options):
+    return pk.linear_cross_entropy(x, w, np.arange(4, dtype=np.int32), bias=bias, **options)
+
+
+_WITH_WEIGHTS = {name: (each.ours, each.shapes) for name, each in OPERATIONS.items()} | {
+    "expert_mlp": (_layer, ((4, 8), (3, 8, 4), (3, 8, 4), (3, 4, 8))),
+    "linear_cross_entropy": (_loss, ((4, 8), (8, 16), (16,))),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "implementation"),
+    [
+        *((name, "explicit", None) for name in ("flash_attention", "matmul", "linear_cross_entropy")),
+        ("ragged_dot", "explicit", "xla"),
+        ("expert_mlp", "explicit", None),
+        ("expert_mlp", "mixed", "xla"),
+    ],
+)
+def test_per_example_gradients_over_an_explicit_axis_take_weights_on_no_mesh(name, kind, implementation):
+    fn, (shape, *others) = _WITH_WEIGHTS[name]
+    mesh, (x, *weights) = cpu_mesh(kind), normal((2, *shape), *others)
+    gradients = jax.grad(lambda weights, x: fn(x, *weights, implementation=implementation).sum())
+    per_example = jax.jit(jax.vmap(gradients, (None, 0)))
+    with jax.set_mesh(mesh):
+        got = per_example(weights, jax.device_put(x, P("data")))
+    assert_close(got, per_example(weights, x))
+
+
 def test_a_weight_may_be_marked_as_reduced():
     def product(x, weight):
         return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.core.mesh import mesh_of
+from pallas_kernels.core import compat
+from pallas_kernels.core.mesh import mesh_of, resharded
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.ops.experts.layer import AXES, Inputs
 
@@ -58,8 +59,9 @@ def over_explicit_axes(run: Callable[[Inputs], jax.Array], inputs: Inputs, split
         weights=tokens,
         parameters=parameters,
     )
-    placed = jax.tree.map(lambda x, spec: jax.reshard(x, jax.NamedSharding(mesh, spec)), inputs, specs)
-    axes = set(mesh.explicit_axes)
+    placed = jax.tree.map(lambda x, spec: resharded(x, jax.NamedSharding(mesh, spec)), inputs, specs)
+    if not (axes := set(mesh.explicit_axes) - compat.mapped_mesh_axes()):
+        return run(placed)
     out = jax.shard_map(run_share, mesh=mesh, in_specs=(specs,), out_specs=tokens, axis_names=axes)(placed)
     return jax.reshard(out, jax.NamedSharding(mesh, jax.P(*of_x)))
 
