@@ -262,6 +262,13 @@ def test_per_example_gradients_over_an_explicit_axis_take_weights_on_no_mesh(nam
     assert_close(got, per_example(weights, x))
 
 
+def test_the_expert_layer_runs_eagerly_over_explicit_axes():
+    mesh, args = cpu_mesh("explicit"), normal(*_WITH_WEIGHTS["expert_mlp"][1])
+    with jax.set_mesh(mesh):
+        got = _layer(jax.device_put(args[0], P("data")), *args[1:])
+    assert_close(got, jax.jit(_layer)(*args))
+
+
 def test_a_weight_may_be_marked_as_reduced():
     def product(x, weight):
         return pk.matmul(x, jax.reshard(weight, P(reduced={"data"})))

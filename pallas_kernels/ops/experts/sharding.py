@@ -62,7 +62,8 @@ def over_explicit_axes(run: Callable[[Inputs], jax.Array], inputs: Inputs, split
     placed = jax.tree.map(lambda x, spec: resharded(x, jax.NamedSharding(mesh, spec)), inputs, specs)
     if not (axes := set(mesh.explicit_axes) - compat.mapped_mesh_axes()):
         return run(placed)
-    out = jax.shard_map(run_share, mesh=mesh, in_specs=(specs,), out_specs=tokens, axis_names=axes)(placed)
+    by_device = jax.shard_map(run_share, mesh=mesh, in_specs=(specs,), out_specs=tokens, axis_names=axes)
+    out = jax.jit(by_device, inline=True)(placed)  # An eager `shard_map` refuses the layer's `custom_vjp`.
     return jax.reshard(out, jax.NamedSharding(mesh, jax.P(*of_x)))
 
 
