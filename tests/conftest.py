@@ -22,6 +22,7 @@ from pallas_kernels.core import (  # noqa: E402
     compat,
     notices,
 )
+from pallas_kernels.ops.attention import plan  # noqa: E402
 from pallas_kernels.store import kernel_cache  # noqa: E402
 
 gc.set_threshold(100_000)  # Tracing makes many small objects, and few cycles.
@@ -38,6 +39,9 @@ _CACHE_LIMITS = {
     "MOST_BYTES_ON_DISK": kernel_cache.MOST_BYTES_ON_DISK,
 }
 vars(kernel_cache).update(dict.fromkeys(_CACHE_LIMITS, 0))
+
+# Most tests are so short that no masked block would be skipped. `short_calls_mask_every_block` undoes this.
+_SHORT, plan._SHORT = plan._SHORT, 0
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -113,6 +117,11 @@ def kernel_cache_folder(monkeypatch, tmp_path):
     with compat.flags_set_to({"jax_compilation_cache_dir": str(tmp_path / "cache")}):
         yield tmp_path / "cache" / kernel_cache.FOLDER_NAME
     compilation_cache.reset_cache()  # JAX may have opened its own cache there.
+
+
+@pytest.fixture
+def short_calls_mask_every_block(monkeypatch):
+    monkeypatch.setattr(plan, "_SHORT", _SHORT)
 
 
 @pytest.fixture

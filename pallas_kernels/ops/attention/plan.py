@@ -18,6 +18,8 @@ from pallas_kernels.ops.attention.visibility import Blocking
 
 _MOST_LISTED = 1 << 20
 """Blocks of a head. A table of more would take longer to sort than packed documents take to attend."""
+_SHORT, _LITTLE_WORK = 256, 1 << 31
+"""A length, and scores times the bytes of a key. Within both, a card needs one wave of a few steps."""
 
 
 class Visits(NamedTuple):
@@ -51,9 +53,22 @@ class Plan(NamedTuple):
 
 def lists_blocks(problem: AttentionProblem, blocking: Blocking) -> bool:
     """Whether a plan has an `order`. It is quadratic in the length, so long segments get only a span."""
+    if masks_every_block(problem):
+        return False
     if problem.has("mask") or problem.mask_mod:
         return True
     return problem.has("query_segments") and has_few_blocks(problem, blocking)
+
+
+def masks_every_block(problem: AttentionProblem) -> bool:
+    """Whether that takes less time than the launches that would find an irregular pattern's empty blocks."""
+    if problem.is_symbolic or problem.has_fixed_bits or problem.has("query_rows"):
+        return False
+    work = (
+        problem.batch * problem.heads * problem.queries * problem.keys * problem.dim * problem.dtype.itemsize
+    )
+    is_small = max(problem.queries, problem.keys) <= _SHORT and work <= _LITTLE_WORK
+    return is_small and visibility.is_irregular(problem)
 
 
 def has_few_blocks(problem: AttentionProblem, blocking: Blocking) -> bool:
@@ -64,6 +79,8 @@ def has_few_blocks(problem: AttentionProblem, blocking: Blocking) -> bool:
 def tight_span(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) -> visibility.Span:
     """It allows for segments too, unless the blocks are listed."""
     span = visibility.span(problem, inputs, blocking)
+    if masks_every_block(problem):
+        return span._replace(first_full=span.first, stop_full=span.first)
     if problem.has("query_segments") and not lists_blocks(problem, blocking):
         return span.intersect(segment_span(inputs, blocking))
     return span
@@ -72,7 +89,7 @@ def tight_span(problem: AttentionProblem, inputs: Arrays, blocking: Blocking) ->
 def make_plan(problem: AttentionProblem, inputs: Arrays, blocking: Blocking, *, at_least: int = 0) -> Plan:
     """With `at_least=1`, a tile that sees nothing visits one block as if it were partial."""
     span = tight_span(problem, inputs, blocking)
-    numbers: Any = np if visibility.is_static(problem) else jnp
+    numbers: Any = np if isinstance(span.first, np.ndarray) and not lists_blocks(problem, blocking) else jnp
     total, order = span.stop - span.first, None
     partial = total - (span.stop_full - span.first_full)
     if lists_blocks(problem, blocking):
@@ -106,7 +123,7 @@ def classify(
     index = jnp.arange(-(-size // block), dtype=jnp.int32)[None, None, None]
     some = [(span.first[..., None] <= index) & (index < span.stop[..., None])]
     every = [(span.first_full[..., None] <= index) & (index < span.stop_full[..., None])]
-    if _is_one_block(problem, blocking):  # Masking it takes less time than the launches that would look.
+    if masks_every_block(problem) or _is_one_block(problem, blocking):
         return some[0], jnp.zeros_like(some[0])
     for coverage in [] if problem.is_symbolic else coverages(problem, inputs, blocking):
         some.append(_by_key_tile(coverage.some, problem.group).any(2) if by_keys else coverage.some)

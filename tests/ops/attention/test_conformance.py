@@ -242,6 +242,27 @@ def test_segments_whose_blocks_are_not_listed(implementation, monkeypatch):
     )
 
 
+SHORT_AND_MASKED = {
+    "segments": Case(
+        inputs(2, 201, heads=1) | {"is_causal": True, "segment_ids": documents([70, 131], [201])}
+    ),
+    "bias-mask-lengths": Case(
+        inputs(2, 170, 250, heads=2, kv_heads=1)
+        | {"bias": normal((1, 1, 170, 250), jnp.bfloat16), "mask": random_mask(2, 1, 170, 250)}
+        | {"query_seq_lengths": ints(170, 60), "key_value_seq_lengths": ints(131, 250)}
+    ),
+    "mask-mod-window": Case(inputs(2, 230) | {"mask_mod": prefix_lm, "local_window_size": (40, 20)}),
+    "few-keys": Case(inputs(1, 150, 50, dim=160) | {"mask": random_mask(150, 50)}),
+}
+
+
+@pytest.mark.usefixtures("short_calls_mask_every_block")
+@pytest.mark.parametrize("implementation", [None, *implementations()])
+@pytest.mark.parametrize("name", SHORT_AND_MASKED)
+def test_short_calls_that_mask_every_block(name, implementation):
+    SHORT_AND_MASKED[name].check(implementation)
+
+
 @pytest.mark.parametrize("name", BEYOND_SOME_KERNELS)
 def test_no_valid_call_fails(name):
     BEYOND_SOME_KERNELS[name].check(None)

@@ -213,3 +213,17 @@ def test_a_single_block_is_masked_without_a_look_at_the_mask():
     problem, inputs = Pattern(24, 24, mask=np.ones((BATCH, 1, 24, 24), bool)).canonical()
     assert np.asarray(make_plan(problem, inputs, Blocking(32, 32)).visits)[..., :2].tolist() == [[[[1, 1]]]]
     assert not make_plan(problem, inputs, Blocking(32, 8)).visits[..., 1].any()
+
+
+@pytest.mark.usefixtures("short_calls_mask_every_block")
+@pytest.mark.parametrize("tiles", ["queries", "keys"])
+def test_a_short_call_has_a_static_plan_unless_its_bits_are_fixed(tiles):
+    pattern = Pattern(
+        40, 40, window=(None, 0), mask=np.random.default_rng(0).random((BATCH, 1, 40, 40)) < 0.9
+    )
+    problem, inputs = pattern.canonical()
+    blocking = Blocking(8, 16, tiles)
+    check(pattern, blocking, is_tight=False)
+    made = make_plan(problem, inputs, blocking)
+    assert made.order is None and isinstance(made.visits, np.ndarray)
+    assert make_plan(dataclasses.replace(problem, reproducible=True), inputs, blocking).order is not None

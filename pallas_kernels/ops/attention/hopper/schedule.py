@@ -115,7 +115,7 @@ class Schedule:
             numbers.arange(costs.shape[2], dtype=np.int32)[None, None, :, None], costs.shape
         )
         rows = numbers.concatenate([tile, plan.visits], axis=-1)
-        if self.by_cost:
+        if self.by_cost and self.tile_count > self.blocks:  # A single wave has no order.
             rows = numbers.take_along_axis(rows, numbers.argsort(-costs, axis=2, stable=True), axis=2)
         return {"visits": jnp.asarray(rows)} | ({} if plan.order is None else {"order": plan.order})
 
