@@ -4,9 +4,10 @@ Past a head dim of 256, a score's products take longer than its trip through mem
 exists at a time.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ from pallas_kernels.ops.attention.problem import (
 from pallas_kernels.ops.attention.xla.forward import attend_rows, batch_invariant
 from pallas_kernels.ops.attention.xla.kernel import ranked
 from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_at, take_row
+from pallas_kernels.ops.matmul.activation import Activation, trace_activation
 from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
 
 _BLOCKS = (256, 512, 1024, 2048, 4096)
@@ -48,7 +50,12 @@ class KernelTiling(Tiling):
         self._matmul, self.chip = matmul, chip
 
     def multiply(
-        self, lhs: jax.Array, rhs: jax.Array, summed: tuple[int, int], total: jax.Array | None = None
+        self,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        summed: tuple[int, int],
+        total: jax.Array | None = None,
+        **epilogue: Any,
     ) -> jax.Array:
         inputs = {
             name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
@@ -56,7 +63,7 @@ class KernelTiling(Tiling):
         }
         inputs |= {} if total is None else {"residual": total.reshape(-1, *total.shape[2:])}
         left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
-        product = plain_product(inputs, left, right, ("m", "n"), precision=None)
+        product = dataclasses.replace(plain_product(inputs, left, right, ("m", "n")), **epilogue)
         out = self._matmul.run(product, self._config(product), self.chip, inputs)["out"]
         return out.reshape(*lhs.shape[:2], *out.shape[1:])
 
@@ -64,9 +71,21 @@ class KernelTiling(Tiling):
         """Without split-K, both passes get the same bits of a score."""
         return next(x for x in self._matmul.configs(product, self.chip) if x.splits == 1)
 
-    def over_queries(self, by_key: jax.Array, rows: jax.Array) -> jax.Array:
-        """The transpose of a block, times a row for each of its queries."""
-        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2))
+    @property
+    def finishes_keys(self) -> bool:
+        """Whether a block has the only term of its keys' gradients, which then need no float32 sums."""
+        return self.rows == 1 and self.problem.scale is not None
+
+    def over_queries(self, by_key: jax.Array, rows: jax.Array, scale: float = 1.0) -> jax.Array:
+        """The transpose of a block, times a row for each of its queries. It is scaled if it is finished."""
+        finish = {"out_dtype": self.problem.dtype, "activation": _times(scale)} if self.finishes_keys else {}
+        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2), None, **finish)
+
+
+@functools.cache
+def _times(scale: float) -> Activation | None:
+    traced = scale != 1 and trace_activation(lambda x: x * scale, jax.core.ShapedArray((1, 1), jnp.float32))
+    return traced[0] if traced else None
 
 
 class Recomputed(NamedTuple):
@@ -143,11 +162,14 @@ def _backward(
         return sums, {"out": (d_query * scores.late_scale(problem)).astype(dtype)}
 
     names = ("key", "value", *{"bias"}.intersection(problem.auxiliary_gradients))
-    zeros = {name: jnp.zeros(inputs[name].shape, jnp.float32) for name in names}
+    finished = ("key", "value") if tiling.finishes_keys else ()
+    zeros = {x: jnp.zeros(inputs[x].shape, problem.dtype if x in finished else jnp.float32) for x in names}
     nothing: Arrays = tiling.cut(zeros)
     sums, by_row = lax.scan(add_row, nothing, lax.iota(jnp.int32, tiling.rows))
     (sums,) = jax.linear_transpose(tiling.cut, zeros)(sums)
-    sums |= {"query": tiling.join(by_row)["out"], "key": sums["key"] * scores.late_scale(problem)}
+    sums["query"] = tiling.join(by_row)["out"]
+    if not finished:
+        sums["key"] *= scores.late_scale(problem)
     return postprocess(problem, inputs, rows, {f"d_{name}": x for name, x in sums.items()})
 
 
@@ -166,7 +188,7 @@ def _gradients(tiling: KernelTiling, block: Block, found: Recomputed, d_query: j
     total = tiling.multiply(tiling.grouped(found.d_dots), key, (3, 2), tiling.grouped(d_query))
     terms = {
         "query": total.reshape(d_query.shape),
-        "key": tiling.over_queries(found.d_dots, block.read("query")),
+        "key": tiling.over_queries(found.d_dots, block.read("query"), scores.late_scale(tiling.problem)),
         "value": tiling.over_queries(found.weights, block.read("d_out")),
     }
     if found.d_bias is not None and "bias" in tiling.problem.auxiliary_gradients:

@@ -32,6 +32,7 @@ CASES = {
         inputs(1, 70, 196, heads=1, dim=520, value_dim=8)
         | {"mask_mod": conformance.neighbourhood, "logits_soft_cap": 5.0}
     ),
+    "one-block-of-queries": Hard(common_parts(25, 300, 2, kv_heads=1, dim=264)),
     "mods-dropout-float16": Case(
         inputs(1, 70, dim=320, dtype=np.float16)
         | {"score_mod": conformance.bent, "is_causal": True, "scale": np.array(0.05, np.float32)}
