@@ -17,12 +17,13 @@ from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS, Index
 from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.backends.mosaic.tma.tiles import Tile, chunk_width
 from pallas_kernels.core.chip import Chip
+from pallas_kernels.core.kernel import Priority
 from pallas_kernels.core.padding import pad_to
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.loss.kernels import HeadKernel
 from pallas_kernels.ops.loss.products import BLOCK, HeadProduct, Logits
 from pallas_kernels.ops.matmul.flat import flat_problem
-from pallas_kernels.ops.matmul.hopper import mainloop
+from pallas_kernels.ops.matmul.hopper import cost, mainloop
 from pallas_kernels.ops.matmul.hopper.epilogue import Epilogue, Origin
 from pallas_kernels.ops.matmul.hopper.kernel import HopperMatmul
 from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
@@ -34,6 +35,7 @@ from pallas_kernels.ops.matmul.scheduler import WorkTile
 _LOG2_E = math.log2(math.e)
 _BY_ROW = ("labels", "reference")
 _SUM_CHUNK = chunk_width(jnp.float32)
+_STATISTICS_SECONDS = 4e-6
 
 
 class HopperHead(HeadKernel):
@@ -42,8 +44,14 @@ class HopperHead(HeadKernel):
     version = HopperMatmul.version
     nearby_ranks = HopperMatmul.nearby_ranks
 
+    def priority(self, problem: HeadProduct, chip: Chip) -> Priority | None:
+        """With the step fused, it wins even where the bare product would not."""
+        return Priority.NATIVE if _fuses(problem) else super().priority(problem, chip)
+
     def configs(self, problem: HeadProduct, chip: Chip) -> Sequence[HopperConfig]:
-        return _suited(problem, self.matmul.configs(_as_stored(problem), chip))
+        configs = self.matmul.configs(_as_stored(problem), chip)
+        suited = _suited(problem, configs)
+        return [*_faster_split(problem, configs, suited[0], chip), *suited]
 
     def other_configs(
         self, problem: HeadProduct, chip: Chip, knobs: Mapping[str, Any]
@@ -51,7 +59,7 @@ class HopperHead(HeadKernel):
         return _suited(problem, self.matmul.other_configs(_as_stored(problem), chip, knobs))
 
     def run(self, problem: HeadProduct, config: HopperConfig, chip: Chip, inputs: Arrays) -> Arrays:
-        if not _fuses(problem):
+        if not _fuses(problem) or config.splits > 1:
             return super().run(problem, config, chip, inputs)
         product, factors = flat_problem(_as_stored(problem)), problem.product_inputs(inputs)
         if isinstance(problem, Logits):
@@ -95,6 +103,18 @@ def _suited(problem: HeadProduct, configs: Sequence[HopperConfig]) -> Sequence[H
         unit, may_defer = BLOCK, bool(problem.stored) and is_bare
     whole = (x for x in configs if x.splits == 1 and not x.swaps and x.block_n % unit == 0)
     return [x for x in whole if may_defer or not x.defers_stores]
+
+
+def _faster_split(
+    problem: HeadProduct, configs: Sequence[HopperConfig], fused: HopperConfig, chip: Chip
+) -> list[HopperConfig]:
+    """Few logits leave most cores idle. Split-K may then repay XLA's launches for their statistics."""
+    split = next((config for config in configs if config.splits > 1), None)
+    if split is None or not (isinstance(problem, Logits) and _fuses(problem)):
+        return []
+    product = flat_problem(_as_stored(problem))
+    saved = cost.seconds(Plan(product, fused), chip) - cost.seconds(Plan(product, split), chip)
+    return [split] if saved > _STATISTICS_SECONDS else []
 
 
 def _logits(problem: Logits, plan: Plan, chip: Chip, factors: Arrays, inputs: Arrays) -> Arrays:

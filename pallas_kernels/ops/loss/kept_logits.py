@@ -14,7 +14,7 @@ from jax import lax
 from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.problem import Arrays, bytes_of, describe_operands
 from pallas_kernels.dispatch import sharding
-from pallas_kernels.ops.loss.problem import LossProblem, column_unit, split_tokens
+from pallas_kernels.ops.loss.problem import LossProblem, split_tokens
 from pallas_kernels.ops.loss.products import weight_labels
 from pallas_kernels.ops.matmul.gradients import pull_back
 from pallas_kernels.ops.matmul.problem import MatmulProblem
@@ -38,9 +38,7 @@ def suits(problem: LossProblem, inputs: Arrays, wanted: Mapping[str, Any]) -> bo
         return False
     replaced = [name for name in _FACTORS if name in wanted] if "weights" in inputs else ["x"]
     is_small = problem.tokens * vocabulary <= 2 * sum(problem.inputs[name].size for name in replaced)
-    # Each product would pad a large w for itself.
-    is_aligned = vocabulary % column_unit(x.dtype) == 0 or vocabulary <= x.shape[-1]
-    return is_small and is_aligned and split_tokens(problem, on_cpu=False)[0] == 1
+    return is_small and split_tokens(problem, on_cpu=False)[0] == 1
 
 
 def gradients(

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.composite import Composite, Device
-from pallas_kernels.core.padding import pad_to
+from pallas_kernels.core.padding import aligned_width, pad_to
 from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Arrays, PassName, Specs, describe_operands, is_symbolic
 from pallas_kernels.ops.loss import products
@@ -30,6 +30,7 @@ _COLUMN_UNIT = 64
 """A vocabulary is padded to whole cache lines once, so that no chunk's product has to."""
 _WIDE_COLUMN_UNIT = 8
 """The library, which multiplies wider dtypes, needs only whole sectors."""
+_TOKENS_THAT_REPAY_A_COPY, _SHORT_ROW = 1024, 256
 _FIRST_WORDS = 64
 _FEW_LOGITS = 2**21
 """A card passes over so many in the time of two launches."""
@@ -100,8 +101,17 @@ class LossProblem(Composite):
         return _Loop(self, inputs, device).run()
 
 
-def column_unit(dtype: jnp.dtype) -> int:
-    return _COLUMN_UNIT if dtype.itemsize == 2 else _WIDE_COLUMN_UNIT
+def column_unit(problem: LossProblem) -> int:
+    """What the vocabulary is padded to a multiple of. That copies w, so it has to be needed or repaid."""
+    dtype, vocabulary = problem.inputs["x"].dtype, problem.vocabulary
+    if not (problem.vocabulary_axis or problem.gradients):  # No array has rows along the vocabulary.
+        return 1
+    if problem.is_symbolic or split_tokens(problem, on_cpu=False)[0] > 1:
+        return _COLUMN_UNIT if dtype.itemsize == 2 else _WIDE_COLUMN_UNIT
+    if dtype.itemsize > 2:
+        return 1
+    is_repaid = vocabulary % aligned_width(dtype) or problem.tokens >= _TOKENS_THAT_REPAY_A_COPY
+    return _COLUMN_UNIT if is_repaid and vocabulary > _SHORT_ROW else aligned_width(dtype)
 
 
 def split_tokens(problem: LossProblem, on_cpu: bool) -> tuple[int, int]:
@@ -142,7 +152,7 @@ class _Loop:
         self.vocabulary = Vocabulary(problem.vocabulary, device.joint_axes)
         self.on_cpu = device.chip.platform == "cpu"
         self.is_factored = stores_exponentials(problem, self.on_cpu)
-        unit = column_unit(inputs["x"].dtype)
+        unit = column_unit(problem)
         self.padding = -problem.vocabulary % unit
         self.head = {"rhs": pad_to(inputs["w"], problem.vocabulary_axis, unit)[None]}
         if problem.has("bias"):

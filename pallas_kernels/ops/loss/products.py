@@ -141,7 +141,8 @@ class Logits(HeadProduct):
         tokens, block, blocks = product.shape[1], self.block, pl.cdiv(self.columns, self.block)
         logits = pad_to(product[0], 1, block).reshape(tokens, blocks, block)
         is_inside = jnp.arange(blocks * block).reshape(blocks, block) < self.columns - self.padding
-        logits = jnp.where(is_inside, logits, -jnp.inf)
+        if self.padding or is_symbolic(self.columns) or self.columns % block:
+            logits = jnp.where(is_inside, logits, -jnp.inf)
         if block == BLOCK:
             block_max, block_sum = _in_two_passes(logits)
         else:

@@ -1,5 +1,7 @@
 """Every implementation of the loss against float64, on numbers like a trained model's."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.dispatch import registry
+from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.loss import kept_logits, products
-from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, both_passes, head
+from tests.ops.loss.heads import BF16, F16, F32, assert_accurate, both_passes, head, plain
 from tests.support.comparing import assert_close, normal
 from tests.support.products import IMPLEMENTATIONS, hopper_tile, named
 
@@ -37,6 +40,11 @@ CASES = {
     "float32 and odd": ({"dtype": F32, "tokens": (600,), "vocabulary": 131}, {"label_smoothing": 0.1}),
     "master weights": ({"dtype": F32}, {"compute_dtype": BF16}),
     "one chunk": ({**ONE_CHUNK, "tied": True}, {"vocabulary_axis": 0, "bias": BIAS[:256], **EVERYTHING}),
+    "one chunk and odd": ({"tokens": (40,), "vocabulary": 301}, {"bias": np.append(BIAS, BIAS[0])}),
+    "one chunk, tied and in eights": (
+        {"tokens": (40,), "vocabulary": 328, "tied": True},
+        {"vocabulary_axis": 0},
+    ),
     "one chunk near 1e4": ({**ONE_CHUNK, "offset": 1e4, "vocabulary": 128}, {"reduction": "none"}),
     "one chunk of master weights": ({**ONE_CHUNK, "dtype": F32}, {"compute_dtype": BF16}),
 }
@@ -102,6 +110,23 @@ def test_hopper_tiles(tile):
     (bias,) = normal((700,))
     options = {} if tile["defers_stores"] else {"bias": bias, "label_smoothing": 0.1}
     assert_accurate(*head((300,), 128, 700), **options, ours=ours)
+
+
+@pytest.mark.slow
+def test_few_logits_of_a_wide_head_are_summed_in_parts():
+    x, w, labels = head((20,), 4096, 50)
+    ours = {"implementation": "hopper"}
+    (call,) = record(functools.partial(pk.linear_cross_entropy, **ours), x, w, labels)
+    assert call.config.splits > 1
+    assert_accurate(x, w, labels, bias=BIAS[:50], **EVERYTHING, ours=ours)
+
+
+@pytest.mark.parametrize("implementation", [named("xla"), named("hopper", slow=True)])
+def test_a_tied_odd_vocabulary_without_gradients(implementation):
+    x, w, labels = head(vocabulary=131, tied=True)
+    options = {"vocabulary_axis": 0, "bias": BIAS[:131], "reduction": "none", "label_smoothing": 0.1}
+    got = pk.linear_cross_entropy(x, w, labels, **options, implementation=implementation, chunk_size=80)
+    np.testing.assert_allclose(got, plain(x, w, labels, **options), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("implementation", [named("xla"), named("hopper", slow=True)])
