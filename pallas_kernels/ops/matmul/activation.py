@@ -55,6 +55,13 @@ class Activation:
         function = ScalarFunction(core.ClosedJaxpr(self._arithmetic.jaxpr, literals))
         return function.rewritten(rewrites.tanh_to_logistic()).without_dead_code()
 
+    @functools.cached_property
+    def for_gradients(self) -> "Activation":
+        """Where two gradients need GELU's tanh, XLA stores it in float32. A logistic it computes in place."""
+        if all(equation.primitive.name != "tanh" for equation in self.function.jaxpr.eqns):
+            return self
+        return Activation(self.function.rewritten(rewrites.tanh_to_logistic()), self.products)
+
     @property
     def steps(self) -> int:
         """Its number of primitives, as a measure of its cost. Tuning keys hold it."""

@@ -123,7 +123,12 @@ def pull_back(
 def activated(problem: MatmulProblem, saved: Arrays) -> jax.Array:
     """The activation's value, made again from the saved products."""
     products = [saved[x].astype(problem.accumulator_dtype) for x in ("product", "up_product") if x in saved]
-    return epilogue.activate(problem, products, saved.__getitem__, in_kernel=False)
+    return _activate(problem, products, saved)
+
+
+def _activate(problem: MatmulProblem, products: list[jax.Array], constants: Arrays) -> jax.Array:
+    problem = dataclasses.replace(problem, activation=problem.activation and problem.activation.for_gradients)
+    return epilogue.activate(problem, products, constants.__getitem__, in_kernel=False)
 
 
 def sum_by_group(
@@ -159,12 +164,9 @@ def _through_activation(
     activation, wide = problem.activation, problem.accumulator_dtype
     if activation is None:
         return [d_out], {}
-
-    def activate(products: list[jax.Array], constants: dict[str, jax.Array]) -> jax.Array:
-        return epilogue.activate(problem, products, constants.__getitem__, in_kernel=False)
-
     products = [saved[name].astype(wide) for name in ("product", "up_product") if name in saved]
-    _, transposed = jax.vjp(activate, products, {name: saved[name] for name in activation.operands})
+    constants = {name: saved[name] for name in activation.operands}
+    _, transposed = jax.vjp(functools.partial(_activate, problem), products, constants)
     return transposed(d_out.astype(wide))
 
 
