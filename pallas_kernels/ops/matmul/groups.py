@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.core.problem import Arrays, is_symbolic
 
+GROUP, FIRST_ROW, ROW_END, TILES_IN_USE = range(4)
+"""The columns of `tile_table`."""
 _FEW_GROUPS = 1024
 _NO_GROUPS = -(2**30)
 """An offset from which no array reaches group 0."""
@@ -16,30 +18,32 @@ _NO_GROUPS = -(2**30)
 
 def tile_table(
     sizes: jax.Array, rows: int, block: int, count: int, start: jax.Array | None = None
-) -> dict[str, jax.Array]:
-    """The `group`, `first_row` and `row_end` of `count` tiles, and in `tile_ends` each group's end in tiles.
+) -> jax.Array:
+    """A row of int32 for each of `count` tiles. Those of spare tiles are zeros.
 
-    Each group starts a new tile, and the rows past the last group form one more. Spare tiles have no rows.
+    Each group starts a new tile, and the rows past the last group form one more.
     The rows before `start` come first, under the same number as those past the last group.
     """
+    groups = np.arange(len(sizes) + 1, dtype=np.int32)
     if start is not None:
-        table = tile_table(jnp.append(start, sizes), rows, block, count)
-        group = jnp.where(table["group"] == 0, len(sizes), table["group"] - 1)
-        return table | {"group": group, "tile_ends": table["tile_ends"][1:]}
-    sizes = jnp.append(sizes, rows)
-    starts = _running_total(sizes) - sizes
-    ends = starts + jnp.minimum(sizes, rows - starts)
-    counts = pl.cdiv(ends - starts, block)
-    tile_ends, tiles = _running_total(counts), jnp.arange(count)[:, None]
-    is_member = (tile_ends - counts <= tiles) & (tiles < tile_ends)
-    first_rows = starts + (tiles - tile_ends + counts) * block
-    fields = {"group": jnp.arange(len(ends)), "first_row": first_rows, "row_end": ends}
-    return {**{name: jnp.where(is_member, x, 0).sum(1) for name, x in fields.items()}, "tile_ends": tile_ends}
+        sizes, groups = jnp.append(start, sizes), np.insert(groups, 0, len(sizes))
+    # XLA launches a kernel for each sum that waits for another. So these do not, and the columns share one.
+    starts, first_tiles = (_sums_before(x, len(groups))[None] for x in (sizes, pl.cdiv(sizes, block)))
+    ends = starts + jnp.minimum(jnp.pad(sizes, (0, 1), constant_values=rows)[None], rows - starts)
+    tile_ends, tiles = (
+        first_tiles + pl.cdiv(ends - starts, block),
+        jnp.arange(count, dtype=jnp.int32)[:, None],
+    )
+    is_member = (first_tiles <= tiles) & (tiles < tile_ends)
+    columns = groups[None], starts + (tiles - first_tiles) * block, ends, tile_ends[:, -1:]
+    which = lax.broadcasted_iota(jnp.int32, (count, len(columns), len(groups)), 1)
+    stacked = lax.select_n(which, *(jnp.broadcast_to(x[:, None], which.shape) for x in columns))
+    return jnp.where(is_member[:, None], stacked, 0).sum(2, dtype=jnp.int32)
 
 
 def group_bounds(sizes: jax.Array, start: jax.Array | None = None) -> jax.Array:
     """The start of each group, and then the end of the last."""
-    return _running_total(jnp.append(0 if start is None else start, sizes))
+    return _sums_before(sizes, len(sizes) + 1) + (0 if start is None else start)
 
 
 def largest_first(sizes: jax.Array, start: jax.Array | None = None) -> dict[str, jax.Array]:
@@ -105,16 +109,16 @@ def held_groups(sizes: jax.Array, offset: int | jax.Array, count: int) -> dict[s
 
 def groups_in_use(sizes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The first `count` groups that have rows, filled up with group 0, and each group's place among them."""
-    places = _running_total((sizes > 0).astype(jnp.int32)) - 1
+    places = _sums_before((sizes > 0).astype(jnp.int32), len(sizes))
     is_at = (sizes > 0)[None] & (places[None] == jnp.arange(count, dtype=jnp.int32)[:, None])
-    return jnp.argmax(is_at, axis=1).astype(jnp.int32), jnp.maximum(places, 0)
+    return jnp.argmax(is_at, axis=1).astype(jnp.int32), jnp.minimum(places, count - 1)
 
 
-def _running_total(x: jax.Array) -> jax.Array:
-    """`jnp.cumsum`, which on a GPU is several kernels. For a short vector a masked sum is one."""
+def _sums_before(x: jax.Array, count: int) -> jax.Array:
+    """The start of an exclusive scan. On a GPU `jnp.cumsum` is several kernels, and a masked sum is one."""
     if len(x) > _FEW_GROUPS:
-        return jnp.cumsum(x)
-    return jnp.where(jnp.tri(len(x), dtype=bool), x[None], 0).sum(1, dtype=x.dtype)
+        return jnp.cumulative_sum(x, dtype=x.dtype, include_initial=True)[:count]
+    return jnp.where(jnp.tri(count, len(x), -1, dtype=bool), x[None], 0).sum(1, dtype=x.dtype)
 
 
 def cut_to(sizes: jax.Array, rows: int) -> jax.Array:
@@ -122,6 +126,6 @@ def cut_to(sizes: jax.Array, rows: int) -> jax.Array:
     most = jax.core.min_dim(rows, jnp.iinfo(sizes.dtype).max)
     sizes = jnp.clip(sizes, 0, most).astype(jnp.int32)
     if not is_symbolic(rows) and len(sizes) * rows < 2**31:
-        return jnp.clip(rows - (_running_total(sizes) - sizes), 0, sizes)
+        return jnp.clip(rows - _sums_before(sizes, len(sizes)), 0, sizes)
     ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
     return jnp.diff(ends, prepend=0)

@@ -11,7 +11,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backends.mosaic.common.indexing import Index, Ref, divide
 from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.contraction import Contraction
-from pallas_kernels.ops.matmul.groups import largest_first, tile_table
+from pallas_kernels.ops.matmul.groups import (
+    FIRST_ROW,
+    GROUP,
+    ROW_END,
+    TILES_IN_USE,
+    largest_first,
+    tile_table,
+)
 
 type Sizes = tuple[int, ...]
 
@@ -117,15 +124,15 @@ class RaggedM(Scheduler):
         self.matrices, self.rows = k_splits, self.rows + min(self.batch, self.m)
 
     def tables(self, inputs: Arrays) -> dict[str, jax.Array]:
-        return tile_table(inputs["group_sizes"][0], self.m, self.height, self.rows, _start(inputs))
+        return {"tiles": tile_table(inputs["group_sizes"][0], self.m, self.height, self.rows, _start(inputs))}
 
     def tiles(self, refs: dict[str, Ref]) -> Index:
-        return refs["tile_ends"][self.batch] * (self.columns * self.k_splits)
+        return refs["tiles"][0, TILES_IN_USE] * (self.columns * self.k_splits)
 
     def work(self, refs: dict[str, Ref], tile: jax.Array, rank: Index) -> WorkTile:
         tile, split = divide(tile, self.k_splits) if self.k_splits > 1 else (tile, 0)
-        row, column = self._rasterize(tile, refs["tile_ends"][self.batch])
-        group, first_row, row_end = (refs[name][row] for name in ("group", "first_row", "row_end"))
+        row, column = self._rasterize(tile, refs["tiles"][0, TILES_IN_USE])
+        group, first_row, row_end = (refs["tiles"][row, field] for field in (GROUP, FIRST_ROW, ROW_END))
         # For the rows past the last group, one step beyond the end of k loads only zeros.
         is_outside = group == self.batch
         skipped = lax.select(is_outside, jnp.int32(self.k_splits * self.steps), jnp.int32(split * self.steps))

@@ -75,10 +75,10 @@ def _over_tiles(dense: Dense, problem: MatmulProblem, inputs: Arrays) -> Arrays:
     height, grouping = _tile_rows(problem), [inputs[name][0] for name in GROUPING if name in inputs]
     grouping = grouping or [jnp.full(1, problem.m, jnp.int32)]
     count = pl.cdiv(problem.m, height) + min(problem.groups, problem.m) + 1
-    table = tile_table(grouping[0], problem.m, height, count, *grouping[1:])
+    groups, first_rows, row_ends, _ = tile_table(grouping[0], problem.m, height, count, *grouping[1:]).T
 
     def write_tile(tile: jax.Array, outputs: Arrays) -> Arrays:
-        group, row, end = (table[name][tile] for name in ("group", "first_row", "row_end"))
+        group, row, end = groups[tile], first_rows[tile], row_ends[tile]
         first, is_inside = _window(row, end, height, problem.m)
         operands = _operands(problem, inputs, group, first)
         blocks = dense(_without_groups(problem, operands), operands)
@@ -90,7 +90,7 @@ def _over_tiles(dense: Dense, problem: MatmulProblem, inputs: Arrays) -> Arrays:
 
     zeros = {name: jnp.zeros((1, *x.shape[1:]), x.dtype) for name, x in problem.outputs.items()}
     skipped = pl.cdiv(grouping[1], jnp.int32(height)) if len(grouping) > 1 else 0
-    stop = table["tile_ends"][problem.groups - 1].astype(jnp.int32)
+    stop = skipped + ((groups < problem.groups) & (first_rows < row_ends)).sum(dtype=jnp.int32)
     return lax.fori_loop(skipped, stop, write_tile, vary_together((zeros, inputs))[0])
 
 

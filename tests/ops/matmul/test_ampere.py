@@ -70,6 +70,8 @@ VARIANTS = {
     "gated": (lambda: gated(70, 136, 72), tile(128, 128, 32, 8)),
     "gated-split": (lambda: gated(5, 72, 400), tile(16, 32, 64, splits=3)),
     "empty-split": (lambda: biased(20, 72, 160), tile(32, 64, 32, splits=4, stages=5)),
+    "groups-split": (lambda: ragged(150, 72, 330, [3, 0, 70, 64]), tile(32, 64, 32, splits=3)),
+    "groups-empty-split": (lambda: ragged(20, 67, 160, [3, 0, 17]), tile(16, 64, 32, splits=4)),
     "few-rows-transposed": (lambda: stored(8, 136, 200, TT), tile(16, 128, 128)),
     "int4": (lambda: packed(13, 288, 640, "int4", 128), unpacking(16, 256, 128, splits=2)),
     "int4-short-steps": (lambda: packed(40, 130, 200, "int4", 96), unpacking(32, 128, 64)),
@@ -120,7 +122,7 @@ def test_each_kind_of_kernel(name):
 
 @pytest.mark.cuda_plugin
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the emulator runs on a CPU")
-@pytest.mark.parametrize("name", ["square", "int4"])
+@pytest.mark.parametrize("name", ["square", "int4", "groups-split"])
 def test_a_sample_of_their_ptx(name):
     with emulator.emulating("A100"):
         test_each_kind_of_kernel(name)

@@ -135,17 +135,11 @@ def _timed(
 def _most_splits(plan: Plan) -> int:
     """Each part has a step, and the parts' rows can be counted in 32 bits."""
     problem = plan.problem
-    return (
-        1
-        if problem.ragged or problem.reproducible
-        else min(plan.scheduler.steps, LONGEST_SIDE // (problem.batch * problem.m))
-    )
+    return min(plan.scheduler.steps, LONGEST_SIDE // (problem.batch * problem.m)) if plan.may_split else 1
 
 
 def _useful_splits(plan: Plan, chip: Chip) -> list[int]:
     """None, and the largest counts that give each core at most one block, two, and so on."""
     legal = [count for count in _SPLITS if 2 * count <= _most_splits(plan)]
-    limits = (
-        blocks * chip.cores // plan.scheduler.most_tiles for blocks in range(1, _MOST_BLOCKS_PER_CORE + 1)
-    )
+    limits = (blocks * chip.cores // plan.expected_tiles for blocks in range(1, _MOST_BLOCKS_PER_CORE + 1))
     return sorted({1, *(max((count for count in legal if count <= limit), default=1) for limit in limits)})

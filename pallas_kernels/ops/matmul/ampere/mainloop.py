@@ -28,7 +28,8 @@ from pallas_kernels.ops.matmul.scheduler import WorkTile
 def multiply(plan: Plan, chip: Chip, inputs: Arrays) -> dict[str, jax.Array]:
     """Computes `plan.outputs`."""
     arrays, scheduler = operands.prepare(plan, inputs), plan.scheduler
-    shapes = {name: x.shape for each in (arrays, plan.outputs) for name, x in each.items()}
+    shapes = {name: x.shape for name, x in arrays.items()}
+    shapes |= dict.fromkeys(plan.outputs, (scheduler.matrices, plan.problem.m, plan.problem.n))
 
     def body(threads: ThreadBlock, refs: dict[str, Ref], buffers: dict[str, Ref]) -> None:
         stacks = {name: Stack(refs[name], shape) for name, shape in shapes.items()}

@@ -195,9 +195,7 @@ def _with_stages(plan: Plan, chip: Chip) -> HopperConfig | None:
 
 def _legal_splits(plan: Plan) -> list[int]:
     """The split-K counts that leave each part a few steps."""
-    problem, config = plan.problem, plan.config
-    splits_groups = problem.ragged == "m" and not problem.is_quantized
-    if (problem.ragged and not splits_groups) or problem.reproducible or config.ping_pong or config.swaps:
+    if not plan.may_split or plan.config.ping_pong or plan.config.swaps:
         return []
     return [count for count in _SPLITS if plan.scheduler.steps >= 2 * count]
 

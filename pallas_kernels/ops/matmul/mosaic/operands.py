@@ -1,4 +1,4 @@
-"""What XLA does to the operands ahead of the kernel. For 16-bit factors with sides in sixteens, nothing."""
+"""What XLA does to the operands ahead of the kernel. For 16-bit factors with sides in eights, nothing."""
 
 import dataclasses
 from typing import Any
@@ -12,15 +12,15 @@ from pallas_kernels.core.problem import Arrays, bytes_of
 from pallas_kernels.core.quantized import convert, picked, repeat_along, spread
 from pallas_kernels.ops.matmul import scaling
 from pallas_kernels.ops.matmul.contraction import ADDENDS, ROWS_OF, factor_of, is_by_block
-from pallas_kernels.ops.matmul.groups import groups_in_use
+from pallas_kernels.ops.matmul.groups import FIRST_ROW, groups_in_use
 from pallas_kernels.ops.matmul.mosaic.plan import STORABLE, MosaicPlan
+from pallas_kernels.ops.matmul.problem import MatmulProblem
 
 type Plan = MosaicPlan[Any]
 
 _CACHE_LINE_BYTES = 128
 _SECTOR_BYTES = 32
-_LEAST_REUSE, _LEAST_FLOPS = 2048, 2**34
-"""From these on, a copy of a factor costs less than loading rows that start inside sectors."""
+_LEAST_REUSE = 2048
 
 
 def prepare(plan: Plan, inputs: Arrays) -> dict[str, jax.Array]:
@@ -79,6 +79,11 @@ def bytes_of_passes(plan: Plan) -> list[float]:
     return [bytes_of(plan.problem.inputs[name]) + _bytes_as_read(plan, name) for name in copied]
 
 
+def is_read_inside_sectors(plan: Plan, name: str) -> bool:
+    """Whether the kernel gets a factor as it is stored, with rows that start inside sectors."""
+    return _splits_sectors(plan, plan.problem.inputs[name]) and not _is_copied(plan, name)
+
+
 def _bytes_as_read(plan: Plan, name: str) -> float:
     return bytes_of(plan.problem.inputs[name].update(dtype=plan.dtype_of(name)))
 
@@ -91,19 +96,17 @@ def _is_copied(plan: Plan, name: str) -> bool:
         is_whole = stored.shape[1] == plan.problem.groups and stored.shape[-1] == plan.problem.n
         return plan.problem.rhs_transposed or not (is_read and is_whole)
     is_converted = stored.dtype != plan.dtype_of(name) or _needs_rounding(plan, name)
-    is_padded = not is_aligned(stored) or (_splits_sectors(plan, stored) and _repays_copy(plan, name))
-    return is_converted or _needs_transposing(plan, name) or is_padded
+    return is_converted or _needs_transposing(plan, name) or not is_aligned(stored)
 
 
 def _splits_sectors(plan: Plan, x: jax.Array | jax.ShapeDtypeStruct) -> bool:
-    """TMA loads such rows so slowly that a product takes a third longer. Padding would bloat short ones."""
-    return plan.loads_with_tma and _is_long(x) and _row_bits(x) % (8 * _SECTOR_BYTES) != 0
+    """TMA loads such rows slowly. Multicast hides that for less than a copy would cost."""
+    return plan.loads_with_tma and _row_bits(x) % (8 * _SECTOR_BYTES) != 0
 
 
-def _repays_copy(plan: Plan, name: str) -> bool:
-    problem = plan.problem
+def _is_reused(problem: MatmulProblem, name: str) -> bool:
     rows = problem.m // problem.groups if problem.ragged == "m" else problem.m
-    return (problem.n if name == "lhs" else rows) >= _LEAST_REUSE and problem.flops >= _LEAST_FLOPS
+    return (problem.n if name == "lhs" else rows) >= _LEAST_REUSE
 
 
 def _row_bits(x: jax.Array | jax.ShapeDtypeStruct) -> int:
@@ -137,7 +140,12 @@ def _factor(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     if _needs_transposing(plan, name):
         x = x.swapaxes(-1, -2)
     x = _stacked(x)
-    return _in_cache_lines(x) if _splits_sectors(plan, x) and _is_copied(plan, name) else _aligned(x)
+    if not (_splits_sectors(plan, x) and _is_copied(plan, name)):
+        return _aligned(x)
+    # Whole cache lines would bloat short rows, which matters unless the factor is small beside the result.
+    if _is_long(x) or _is_reused(plan.problem, name):
+        return _in_cache_lines(x)
+    return pad_to(x, -1, 8 * _SECTOR_BYTES // jax.dtypes.itemsize_bits(x.dtype))
 
 
 def _stacked(x: jax.Array) -> jax.Array:
@@ -184,6 +192,6 @@ def _for_each_step(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     if name == "lhs_scale" and problem.ragged == "m":
         # A copy starts on 16 bytes, and a group anywhere. So each tile gets its own.
         within = jnp.arange(plan.scheduler.height, dtype=jnp.int32)[None]
-        rows = plan.scheduler.tables(inputs)["first_row"][:, None].astype(jnp.int32) + within
+        rows = plan.scheduler.tables(inputs)["tiles"][:, FIRST_ROW, None] + within
         return jnp.take(scale, rows.ravel(), axis=2, mode="clip")
     return _aligned(scale)  # Padding would copy those of every group. Past their end, loads give zeros.

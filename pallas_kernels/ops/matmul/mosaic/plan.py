@@ -77,6 +77,13 @@ class MosaicPlan[C: _Config](abc.ABC):
         return self.config.block_n * len(self.problem.rhs_names)
 
     @property
+    def may_split(self) -> bool:
+        """Whether split-K is open to the problem."""
+        problem = self.problem
+        splits_groups = problem.ragged == "m" and not problem.is_quantized
+        return not problem.reproducible and (problem.ragged is None or splits_groups)
+
+    @property
     def expected_tiles(self) -> float:
         """Of clusters, if there are any. On average, half of a group's last tile is empty."""
         scheduler, problem = self.scheduler, self.problem

@@ -66,8 +66,7 @@ def tables(problem: MatmulProblem, config: Config, inputs: Arrays) -> dict[str, 
 
     def ranges(sizes: jax.Array, start: jax.Array | None = None) -> jax.Array:
         if problem.ragged == "m":
-            table = tile_table(sizes, problem.m, config.block_m, row_tiles(problem, config), start)
-            return jnp.stack([table["group"], table["first_row"], table["row_end"]], -1)
+            return tile_table(sizes, problem.m, config.block_m, row_tiles(problem, config), start)
         bounds = group_bounds(sizes, start)
         return jnp.stack([jnp.arange(problem.groups), bounds[:-1], bounds[1:]], -1)
 
