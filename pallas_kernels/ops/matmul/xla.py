@@ -18,7 +18,8 @@ from pallas_kernels.core.quantized import convert, spread
 from pallas_kernels.ops.matmul import epilogue, ragged, scaling, xla_groups
 from pallas_kernels.ops.matmul.contraction import GROUPING
 from pallas_kernels.ops.matmul.flat import run_flat
-from pallas_kernels.ops.matmul.problem import MatmulPass, MatmulProblem
+from pallas_kernels.ops.matmul.library import has_few_terms, is_second_term
+from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.product import is_float8
 
 
@@ -63,10 +64,12 @@ def compute(problem: MatmulProblem, inputs: Arrays) -> Arrays:
 
 def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding: Any = None) -> jax.Array:
     """lhs times one rhs, with the scales applied. Its axes need not be flat."""
-    # Asking for the result's own dtype gives the very call that `jnp.matmul` makes.
-    is_bare = not problem.is_quantized and (not problem.has_epilogue or _is_second_term(problem))
-    dtype = problem.out_dtype if is_bare else problem.accumulator_dtype
     (lhs, lhs_scale), (rhs, rhs_scale) = (_factor(problem, inputs, name) for name in ("lhs", rhs_name))
+    # Asking for the result's own dtype gives the very call that `jnp.matmul` makes.
+    is_dequantized = lhs_scale is None and rhs_scale is None and problem.out_dtype == problem.kept_dtype
+    has_no_scales = is_dequantized or not problem.is_quantized
+    is_bare = has_no_scales and (not problem.has_epilogue or is_second_term(problem))
+    dtype = problem.out_dtype if is_bare else problem.accumulator_dtype
     are_float8 = is_float8(lhs.dtype) and is_float8(rhs.dtype)
     if are_float8 and not problem.fast_accumulation:
         # The cast is exact, and keeps XLA's own kernels off the FP8 tensor cores. XLA may undo it for cuBLAS,
@@ -90,15 +93,6 @@ def product(problem: MatmulProblem, inputs: Arrays, rhs_name: str, out_sharding:
     return scaling.scaled(result.astype(scales[0].dtype), scales) if scales else result
 
 
-def _is_second_term(problem: MatmulProblem) -> bool:
-    """Whether it adds to a gradient that is already rounded. XLA would pass float32 sums through memory.
-
-    In float16, the term could overflow where the sum does not.
-    """
-    is_added = problem.pass_name != MatmulPass.FORWARD and problem.has("residual")
-    return is_added and problem.inputs["residual"].dtype == problem.out_dtype == jnp.bfloat16
-
-
 def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Array, jax.Array | None]:
     """The factor, and the scale of the result if that can wait: it costs less there, and rounds nothing."""
     values, block, labels = inputs[name], problem.block(name), problem.labels(name)
@@ -120,6 +114,9 @@ def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Arra
 def _scale_can_wait(problem: MatmulProblem, name: str) -> bool:
     if problem.block(name) is None or problem.ragged or problem.has(f"{name}_zero"):
         return False
+    may_round = problem.kept_dtype != jnp.float16 and not (problem.lhs_block and problem.rhs_block)
+    if may_round and has_few_terms(problem):
+        return False  # The sums would pass through memory in float32, and they outweigh the factor.
     sizes = zip(problem.labels(name), problem.inputs[f"{name}_scale"].shape, strict=True)
     return all(size == 1 for label, size in sizes if label not in problem.out_axes)
 

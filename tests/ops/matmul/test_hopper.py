@@ -143,6 +143,8 @@ VARIANTS = [
         tile(128, 128, splits=8, defers_stores=True, cluster_m=2),
         gpu,
     ),
+    case("float8-one-step", lambda: float8(136, 264, 120, (1, None), (1, None)), tile(128, 256), slow),
+    case("float8-one-step-swapped", lambda: float8(40, 136, 11, (1, 128), (128, 128)), swapping(128), slow),
     case("half-sectors", lambda: fused(2100, 2104, 2056), {}, gpu),
     case("half-sectors-quantized", lambda: packed(200, 264, 264, "int8", 24, k_minor=True), {}, slow),
     case("groups-uint4", lambda: quantized_groups(24, 160, 288, "uint4", (1, 32, 1)), unpacking(8), slow),
@@ -200,13 +202,14 @@ def test_gradients_run_the_same_kernel(build, config):
 @pytest.mark.parametrize(
     ("m", "n", "k", "rows"),
     [
-        (8192, 4104, 4096, [4096, 4160]),
-        (8192, 4112, 4104, [4160, 4112]),
-        (256, 4104, 4096, [4096, 4104]),
-        (2**20, 136, 4096, [4096, 136]),
+        (8192, 4104, 4104, [4104, 4104]),
+        (8192, 4099, 4099, [4160, 4160]),
+        (8192, 4096, 19, [64, 4096]),
+        (8192, 19, 4096, [4096, 64]),
+        (256, 19, 4096, [4096, 32]),
     ],
 )
-def test_rows_that_split_sectors_are_padded_where_that_pays(m, n, k, rows):
+def test_only_unaligned_rows_are_copied_and_then_to_whole_sectors(m, n, k, rows):
     (call,) = record(pk.matmul, array(m, k), array(k, n))
     plan = Plan(driver.launched(call.problem), HopperConfig(128, 128))
     prepared = jax.eval_shape(functools.partial(operands.prepare, plan), dict(plan.problem.inputs))

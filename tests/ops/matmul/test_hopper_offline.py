@@ -182,8 +182,41 @@ def test_the_library_keeps_what_it_does_better(dtype, options, implementation):
 
 
 @pytest.mark.parametrize(
+    ("a", "b", "implementation"),
+    [
+        (array(100, 4096), array(4096, 5707), "xla"),
+        (array(200, 4096), array(4096, 5707), "hopper"),
+        (array(20000, 1001), array(1001, 128), "xla"),
+        (array(8192, 24), array(24, 4096), "xla"),
+        (array(8192, 32), array(32, 4096), "hopper"),
+        (array(768, 18), quantized(18, 1024, "int8", (32, 1)), "xla"),
+        (array(16, 4), quantized(4, 4096, "int4", (32, 1)), "xla"),
+        (quantized(8, 32, E4M3, (1, None)), quantized(32, 512, E4M3, (None, 1)), "xla"),
+        (quantized(8192, 32, E4M3, (1, None)), quantized(32, 512, E4M3, (None, 1)), "hopper"),
+    ],
+)
+def test_the_library_keeps_products_that_do_not_repay_a_copy(a, b, implementation):
+    choice = default_for(pk.matmul, a, b)
+    assert (choice.kernel.implementation, choice.refusals) == (implementation, ())
+
+
+@pytest.mark.parametrize(("k", "cluster"), [(992, 1), (984, 2)])
+def test_a_cluster_shares_the_rows_that_start_inside_sectors(k, cluster):
+    config = default_for(transposed, array(12544, k), array(2304, k)).config
+    assert config.cluster_m * config.cluster_n == cluster
+
+
+@pytest.mark.cuda_plugin
+@pytest.mark.parametrize("activation", [jax.nn.gelu, jax.nn.silu])
+def test_a_gates_gradients_take_one_pass_over_memory(activation):
+    gated = with_gradients(functools.partial(pk.gated_matmul, activation=activation))
+    report = compile_for_gpu(gated, array(2048, 256), *[array(256, 4096)] * 2)
+    assert not re.search(r"= f32\[(1,)?2048,4096\]\S* fusion\(", report.hlo)
+
+
+@pytest.mark.parametrize(
     ("rows", "columns", "implementation"),
-    [(64, 2048, "ampere"), (16384, 2048, "hopper"), (64, 128, "hopper")],
+    [(64, 2048, "ampere"), (16384, 2048, "hopper"), (64, 128, "ampere")],
 )
 def test_float32_experts_are_copied_only_for_many_rows(rows, columns, implementation):
     operands = array(rows, 1024, dtype="float32"), array(16, 1024, columns, dtype="float32")

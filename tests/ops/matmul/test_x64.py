@@ -27,8 +27,9 @@ def closed_over(wide, **options):
 
 
 def zero_points(wide, **options):
-    rows = jax.lax.stop_gradient(wide[:1])
-    return pk.matmul(X[:8], pk.Quantized(jnp.ones((64, 64), jnp.uint4), rows, (64, 1), rows), **options)
+    rows = jax.lax.stop_gradient(wide[:2])
+    weights = pk.Quantized(jnp.ones((128, 64), jnp.uint4), rows, (64, 1), rows)
+    return pk.matmul(X[:16].reshape(8, 128), weights, **options)
 
 
 def layer(wide, **options):

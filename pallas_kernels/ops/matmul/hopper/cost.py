@@ -20,6 +20,8 @@ _MULTIPLY_ADDS = 2048
 """16-bit multiply-adds by one core in a cycle."""
 _LOAD_BYTES = 83
 """Bytes that a core can load in a cycle."""
+_SPLIT_ROW = 4
+"""Cycles to load a row of a tile that may start inside a sector."""
 _SHORTEST_STEP = 170
 _LAUNCH = 1.8e-6
 _EXTRA_PASS = 1.65e-6
@@ -66,7 +68,14 @@ def _step_cycles(plan: Plan) -> float:
     rows = config.block_m if plan.lhs_transposed else min(config.block_m, plan.problem.m)
     loaded_width = width if plan.rhs_transposed else pl.align_to(width, 64)
     multicast = 1.09 if config.cluster_m > 1 else 1.27 if config.cluster_n > 1 else 1
-    loading = (rows + loaded_width) * 128 / _LOAD_BYTES * multicast
+    # Neighbouring cores load the same rhs, which L2 serves once. Measured only for these tiles.
+    unshared = max(rows - width, 0) if config.swaps and config.consumers == 1 else 0
+    loading = (rows + unshared + loaded_width) * 128 / _LOAD_BYTES * multicast
+    split = {name: operands.is_read_inside_sectors(plan, name) for name in ("lhs", "rhs")}
+    if any(split.values()):  # The core's own TMA unit is the limit, so a cluster shares the cost.
+        own_rows = {"lhs": rows / config.cluster_n, "rhs": loaded_width / config.cluster_m}
+        issuing = sum(own_rows[x] * (_SPLIT_ROW if split[x] else 128 / _LOAD_BYTES) for x in own_rows)
+        loading = max(loading, issuing)
     if plan.promotes:
         tensor *= 1.12 if plan.mma_blocks > 1 else 1.2 if config.consumers > 2 else 1.45
     # Rows a multiple of 8 KB apart load with more delay than three stages hide.

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.backends.mosaic.common.indexing import WARPGROUP_ROWS
 from pallas_kernels.backends.mosaic.hopper import HOPPER
 from pallas_kernels.core.chip import Chip
 from pallas_kernels.core.kernel import Kernel, Priority
@@ -14,13 +13,15 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.hopper import gather, mainloop
 from pallas_kernels.ops.matmul.hopper.configs import pinned_configs, ranked_configs
 from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
-from pallas_kernels.ops.matmul.library import THIN
+from pallas_kernels.ops.matmul.library import THIN, has_few_terms, is_second_term
 from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 
 _LARGE_RESULT = 2**21
 _ROWS_THAT_REPAY_A_COPY = 256
+_USES_THAT_REPAY_A_COPY = 160
+_SECTOR_TERMS = 16
 
 
 class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
@@ -31,7 +32,7 @@ class HopperMatmul(Kernel[MatmulProblem, HopperConfig]):
     nearby_ranks = 6
 
     def priority(self, problem: MatmulProblem, chip: Chip) -> Priority | None:
-        wins = _beats_library(problem) and not _copies_for_few_rows(problem, chip)
+        wins = _beats_library(problem) and not _copies_for_few_rows(problem)
         return Priority.NATIVE if problem.reproducible or wins else Priority.PORTABLE
 
     def refusal(self, problem: MatmulProblem, chip: Chip) -> str | None:
@@ -82,26 +83,40 @@ def _beats_library(problem: MatmulProblem) -> bool:
     # Asked for accurate sums, XLA may multiply FP8 in 16 bits.
     if problem.dtype not in HALVES and (problem.dtype not in FLOAT8S or problem.fast_accumulation):
         return False
-    if problem.is_quantized:  # A few columns of weights cost XLA nothing to widen.
-        return problem.n > THIN
+    if problem.is_quantized:  # A few columns or rows of weights cost XLA nothing to widen.
+        return problem.n > THIN and not _is_one_bare_step(problem)
     # XLA makes a reduction of a product with a very thin side, and batches of tiny ones waste our tiles.
     is_thin = min(problem.n, problem.k) <= THIN and not _spills_sums(problem)
     is_tiny = is_thin or (problem.batch > 1 and min(problem.m, problem.n) < 64)
-    # For a single row it reads unaligned factors in place, where TMA needs a copy of them.
-    factors = (problem.inputs[name] for name in ("lhs", *problem.rhs_names))
-    needs_copy = problem.m == 1 and not all(map(is_aligned, factors))
-    return not (is_tiny or needs_copy)
+    return not (is_tiny or _has_awkward_rows(problem))
 
 
-def _copies_for_few_rows(problem: MatmulProblem, chip: Chip) -> bool:
-    """wgmma needs a rounded copy of float32 weights. "ampere" reads them in place, but cannot split k."""
-    if problem.ragged_role != "m" or problem.dtype != jnp.float32 or problem.groups == 1:
-        return False
-    fills_chip = min(problem.groups, problem.m) * problem.n >= WARPGROUP_ROWS * chip.cores
-    return fills_chip and problem.m < _ROWS_THAT_REPAY_A_COPY * problem.groups
+def _is_one_bare_step(problem: MatmulProblem) -> bool:
+    """With few terms the stores are the cost. XLA makes more only for the step after a large product."""
+    has_two_scales = problem.lhs_block is not None and problem.rhs_block is not None
+    is_large = problem.batch * problem.m * problem.n >= _LARGE_RESULT
+    return has_few_terms(problem) and not (is_large and (problem.has_epilogue or has_two_scales))
+
+
+def _has_awkward_rows(problem: MatmulProblem) -> bool:
+    """XLA reads any rows in place. TMA needs a copy of unaligned ones, and is slow within sectors."""
+    uses = {"lhs": problem.n, "rhs": problem.m}
+    unaligned = [name for name in uses if not is_aligned(problem.inputs[name])]
+    if _is_one_bare_step(problem):
+        return bool(unaligned) or problem.k % _SECTOR_TERMS != 0
+    return any(problem.m == 1 or uses[name] < _USES_THAT_REPAY_A_COPY for name in unaligned)
+
+
+def _copies_for_few_rows(problem: MatmulProblem) -> bool:
+    """wgmma needs a rounded copy of float32 weights, and "ampere" reads them in place."""
+    is_grouped = problem.ragged_role == "m" and problem.groups > 1
+    return (
+        is_grouped and problem.dtype == jnp.float32 and problem.m < _ROWS_THAT_REPAY_A_COPY * problem.groups
+    )
 
 
 def _spills_sums(problem: MatmulProblem) -> bool:
     """XLA stores a large product in float32 ahead of its epilogue, unless it has a single term."""
     is_large = problem.n > THIN and problem.batch * problem.m * problem.n >= _LARGE_RESULT
-    return problem.has_epilogue and problem.k > 1 and is_large and is_aligned(problem.outputs["out"])
+    has_epilogue = problem.has_epilogue and not is_second_term(problem)
+    return has_epilogue and problem.k > 1 and is_large and is_aligned(problem.outputs["out"])

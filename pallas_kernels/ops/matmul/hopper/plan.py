@@ -128,7 +128,8 @@ class Plan(MosaicPlan[HopperConfig]):
 
         They cut every term off 13 bits below the running sum, so a long sum of one sign comes out too small.
         """
-        return self.is_float8 and (bool(self.scaled_at_each_step) or not self.problem.fast_accumulation)
+        is_long = self.problem.k > self.block_k and not self.problem.fast_accumulation
+        return self.is_float8 and (bool(self.scaled_at_each_step) or is_long)
 
     # The division of the work.
 
