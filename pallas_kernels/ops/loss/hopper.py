@@ -46,7 +46,8 @@ class HopperHead(HeadKernel):
 
     def priority(self, problem: HeadProduct, chip: Chip) -> Priority | None:
         """With the step fused, it wins even where the bare product would not."""
-        return Priority.NATIVE if _fuses(problem) else super().priority(problem, chip)
+        wins = _fuses(problem) and not self.refusal(problem, chip)
+        return Priority.NATIVE if wins else super().priority(problem, chip)
 
     def configs(self, problem: HeadProduct, chip: Chip) -> Sequence[HopperConfig]:
         configs = self.matmul.configs(_as_stored(problem), chip)

@@ -18,6 +18,12 @@ def has_few_terms(problem: MatmulProblem) -> bool:
     return not is_symbolic(problem.k) and problem.k <= _FEW_TERMS
 
 
+def dequantizes_first(problem: MatmulProblem) -> bool:
+    """To scale the sums, XLA would store them in float32. With few terms they outweigh the factor."""
+    is_rounded_anyway = problem.out_dtype == problem.kept_dtype == jnp.bfloat16 and problem.precision is None
+    return is_rounded_anyway and has_few_terms(problem) and not (problem.lhs_block and problem.rhs_block)
+
+
 def is_second_term(problem: MatmulProblem) -> bool:
     """Whether it adds to a gradient that is already rounded. XLA would pass float32 sums through memory.
 

@@ -18,7 +18,7 @@ from pallas_kernels.core.quantized import convert, spread
 from pallas_kernels.ops.matmul import epilogue, ragged, scaling, xla_groups
 from pallas_kernels.ops.matmul.contraction import GROUPING
 from pallas_kernels.ops.matmul.flat import run_flat
-from pallas_kernels.ops.matmul.library import has_few_terms, is_second_term
+from pallas_kernels.ops.matmul.library import dequantizes_first, is_second_term
 from pallas_kernels.ops.matmul.problem import MatmulProblem
 from pallas_kernels.ops.matmul.product import is_float8
 
@@ -114,9 +114,8 @@ def _factor(problem: MatmulProblem, inputs: Arrays, name: str) -> tuple[jax.Arra
 def _scale_can_wait(problem: MatmulProblem, name: str) -> bool:
     if problem.block(name) is None or problem.ragged or problem.has(f"{name}_zero"):
         return False
-    may_round = problem.kept_dtype != jnp.float16 and not (problem.lhs_block and problem.rhs_block)
-    if may_round and has_few_terms(problem):
-        return False  # The sums would pass through memory in float32, and they outweigh the factor.
+    if dequantizes_first(problem):
+        return False
     sizes = zip(problem.labels(name), problem.inputs[f"{name}_scale"].shape, strict=True)
     return all(size == 1 for label, size in sizes if label not in problem.out_axes)
 

@@ -13,7 +13,7 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.ops.matmul.hopper import gather, mainloop
 from pallas_kernels.ops.matmul.hopper.configs import pinned_configs, ranked_configs
 from pallas_kernels.ops.matmul.hopper.plan import HopperConfig, Plan
-from pallas_kernels.ops.matmul.library import THIN, has_few_terms, is_second_term
+from pallas_kernels.ops.matmul.library import THIN, dequantizes_first, has_few_terms, is_second_term
 from pallas_kernels.ops.matmul.mosaic import driver
 from pallas_kernels.ops.matmul.mosaic.plan import FLOAT8S, HALVES
 from pallas_kernels.ops.matmul.problem import MatmulProblem
@@ -93,9 +93,9 @@ def _beats_library(problem: MatmulProblem) -> bool:
 
 def _is_one_bare_step(problem: MatmulProblem) -> bool:
     """With few terms the stores are the cost. XLA makes more only for the step after a large product."""
-    has_two_scales = problem.lhs_block is not None and problem.rhs_block is not None
+    is_scaled = problem.is_quantized and not dequantizes_first(problem)
     is_large = problem.batch * problem.m * problem.n >= _LARGE_RESULT
-    return has_few_terms(problem) and not (is_large and (problem.has_epilogue or has_two_scales))
+    return has_few_terms(problem) and not (is_large and (problem.has_epilogue or is_scaled))
 
 
 def _has_awkward_rows(problem: MatmulProblem) -> bool:
