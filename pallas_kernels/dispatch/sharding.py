@@ -215,7 +215,13 @@ def bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]
         return elementwise.bind_without_calls(equation, arguments)
     if equation.primitive.name == "jit":
         return elementwise.run(equation.params["jaxpr"], bind_varying, *arguments)
-    return elementwise.bind_on_one_device(equation, vary_together(arguments))
+    traced: list[Any] = [atom.aval for atom in equation.invars]
+    pairs = zip(map(jax.typeof, arguments), traced, strict=True)
+    is_as_traced = all(now.manual_axis_type == then.manual_axis_type for now, then in pairs)
+    is_call = equation.primitive.name in elementwise.CALL_BODIES  # It has casts of its own.
+    return elementwise.bind_on_one_device(
+        equation, arguments if is_call and is_as_traced else vary_together(arguments)
+    )
 
 
 def align(problem: Problem, inputs: Arrays) -> dict[str, jax.Array]:

@@ -38,6 +38,8 @@ class Activation:
     function: ScalarFunction
     """From the products and the scalars that it closes over to its value, with its own derivatives."""
     products: int = 1
+    avoids_tanh: bool = False
+    """In `on_array`. XLA would store a tanh that two results need, but computes a logistic in place."""
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -45,8 +47,13 @@ class Activation:
         return tuple(f"constant_{i}" for i in range(len(self.function.jaxpr.invars) - self.products))
 
     @functools.cached_property
+    def without_calls(self) -> "Activation":
+        """It loses its own derivatives, but runs on any mesh. A call remembers the mesh of its trace."""
+        return Activation(self.function.rewritten(elementwise.bind_without_calls), self.products)
+
+    @functools.cached_property
     def _arithmetic(self) -> ScalarFunction:
-        return self.function.rewritten(elementwise.bind_without_calls).rewritten(rewrites.bind_special)
+        return self.without_calls.function.rewritten(rewrites.bind_special)
 
     @functools.cached_property
     def _for_kernels(self) -> ScalarFunction:
@@ -54,13 +61,6 @@ class Activation:
         literals = [np.asarray(x) for x in self._arithmetic.program.consts]
         function = ScalarFunction(core.ClosedJaxpr(self._arithmetic.jaxpr, literals))
         return function.rewritten(rewrites.tanh_to_logistic()).without_dead_code()
-
-    @functools.cached_property
-    def for_gradients(self) -> "Activation":
-        """Where two gradients need GELU's tanh, XLA stores it in float32. A logistic it computes in place."""
-        if all(equation.primitive.name != "tanh" for equation in self.function.jaxpr.eqns):
-            return self
-        return Activation(self.function.rewritten(rewrites.tanh_to_logistic()), self.products)
 
     @property
     def steps(self) -> int:
@@ -81,7 +81,8 @@ class Activation:
         """Its value outside a kernel, where it may be differentiated."""
         arrays, constants = arrays_and_constants[: self.products], arrays_and_constants[self.products :]
         scalars = [constant.reshape(()) if constant.size == 1 else constant for constant in constants]
-        function = functools.partial(self.function.run, bind_varying)
+        apply = rewrites.tanh_to_logistic(bind_varying) if self.avoids_tanh else bind_varying
+        function = functools.partial(self.function.run, apply)
         return elementwise.map_elements(function, [*arrays, *scalars], [0] * len(arrays_and_constants))[0]
 
 

@@ -1,5 +1,6 @@
 """The epilogue (bias, activation, gate, residual and cast) that every backend applies to its accumulators."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +41,8 @@ def finish(
 
 
 def finish_whole(problem: Product, products: Sequence[jax.Array], inputs: Arrays) -> dict[str, jax.Array]:
-    """`finish` in plain JAX."""
+    """`finish` in plain JAX, as a part of one device's kernel. Nothing differentiates it."""
+    problem = dataclasses.replace(problem, activation=problem.activation and problem.activation.without_calls)
     return finish(problem, products, functools.partial(by_row, problem, inputs), in_kernel=False)
 
 

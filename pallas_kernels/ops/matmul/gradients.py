@@ -127,7 +127,8 @@ def activated(problem: MatmulProblem, saved: Arrays) -> jax.Array:
 
 
 def _activate(problem: MatmulProblem, products: list[jax.Array], constants: Arrays) -> jax.Array:
-    problem = dataclasses.replace(problem, activation=problem.activation and problem.activation.for_gradients)
+    activation = problem.activation and dataclasses.replace(problem.activation, avoids_tanh=True)
+    problem = dataclasses.replace(problem, activation=activation)
     return epilogue.activate(problem, products, constants.__getitem__, in_kernel=False)
 
 

@@ -46,7 +46,7 @@ def bind_special(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]
     return elementwise.bind(equation, arguments) if rewritten is None else [rewritten(*arguments)]
 
 
-def tanh_to_logistic() -> elementwise.Apply:
+def tanh_to_logistic(otherwise: elementwise.Apply = elementwise.bind) -> elementwise.Apply:
     """Rewrites GELU's `1 + tanh(x)` as `2 * logistic(2x)`, which is cheaper and does not cancel.
 
     Each 2 joins a constant factor beside it, if there is one. The result serves one pass over one jaxpr.
@@ -61,7 +61,7 @@ def tanh_to_logistic() -> elementwise.Apply:
         pairs = zip(equation.invars, arguments, strict=True)
         variables = [pair for pair in pairs if not isinstance(pair[0], core.Literal)]
         if not variables:
-            return elementwise.bind(equation, arguments)
+            return otherwise(equation, arguments)
         variable, value = variables[0]
         if name == "tanh":
             factor, base = multiples.get(variable, (1.0, value))
@@ -73,6 +73,6 @@ def tanh_to_logistic() -> elementwise.Apply:
             return [halves[variable]]
         elif name == "mul" and literals and value.dtype == jnp.float32:
             multiples[result] = float(literals[0]), value
-        return elementwise.bind(equation, arguments)
+        return otherwise(equation, arguments)
 
     return bind

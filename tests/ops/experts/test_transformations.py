@@ -87,6 +87,18 @@ def test_meshes(kind, tokens, matrices, gathers, implementation):
     assert kind == "automatic" or got[0].sharding.spec[0] == tokens
 
 
+@pytest.mark.parametrize("implementation", [None, pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["explicit", pytest.param("automatic", marks=pytest.mark.slow)])
+def test_an_activation_with_its_own_derivative_trains_on_a_mesh(kind, implementation):
+    def loss(x):
+        given = (GIVEN[name] for name in ("experts", "weights", "w_gate", "w_up", "w_down"))
+        return pk.expert_mlp(x, *given, activation=jax.nn.softplus, implementation=implementation).sum()
+
+    with jax.set_mesh(cpu_mesh(kind)):
+        got = jax.jit(jax.grad(loss))(jax.device_put(GIVEN["x"], P("data")))
+    assert_close(got, jax.jit(jax.grad(loss))(GIVEN["x"]), 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("block", [(1, 4, 4), (8, 8, 8), (3, 6, 6)], ids=str)
 @pytest.mark.parametrize("kind", ["explicit", "automatic"])

@@ -280,6 +280,30 @@ def test_explicit_sharding_gathers_nothing(a_spec, b_spec, out_spec, implementat
 
 
 @both_routes
+@pytest.mark.parametrize("is_manual", [False, True])
+@pytest.mark.parametrize("activation", [jax.nn.gelu, jax.nn.softplus, jax.nn.hard_swish])
+def test_activations_with_calls_and_constants_train_on_a_mesh(activation, is_manual, implementation):
+    mesh = jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])
+    a, b = f32((4, 8)), f32((8, 6))
+
+    def layer(a):
+        return pk.gated_matmul(a, b, b, activation=activation, implementation=implementation)
+
+    with jax.set_mesh(mesh):
+        split = jax.shard_map(layer, out_specs=jax.P("d")) if is_manual else layer
+        got = jax.jit(jax.grad(lambda a: (split(a) ** 2).sum()))(jax.device_put(a, jax.P("d")))
+    want = jax.grad(lambda a: ((activation(a @ b) * (a @ b)) ** 2).sum())(a)
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"preferred_element_type": jnp.float32}, {"precision": "highest"}])
+def test_few_terms_of_quantized_weights_are_not_rounded_where_that_would_show(options):
+    x, w = jnp.asarray(f32((32, 64)), jnp.bfloat16), pk.quantize(f32((64, 256)), "int8", (None, 1))
+    got, want = pk.matmul(x, w, **options), np.float64(x) @ np.float64(w.dequantize(jnp.float32))
+    np.testing.assert_allclose(np.float64(got), want, rtol=float(jnp.finfo(got.dtype).eps) / 2, atol=2e-5)
+
+
+@both_routes
 def test_shard_map_sums_the_gradient_of_shared_weights(implementation):
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
     a, b = f32((4, 8)), f32((8, 6))
