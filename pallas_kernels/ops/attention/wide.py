@@ -4,10 +4,9 @@ Past a head dim of 256, a score's products take longer than its trip through mem
 exists at a time.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,6 @@ from pallas_kernels.ops.attention.problem import (
 from pallas_kernels.ops.attention.xla.forward import attend_rows, batch_invariant
 from pallas_kernels.ops.attention.xla.kernel import ranked
 from pallas_kernels.ops.attention.xla.tiling import Block, Config, Tiling, add_at, take_row
-from pallas_kernels.ops.matmul.activation import Activation, trace_activation
 from pallas_kernels.ops.matmul.problem import MatmulProblem, plain_product
 
 _BLOCKS = (256, 512, 1024, 2048, 4096)
@@ -55,15 +53,17 @@ class KernelTiling(Tiling):
         rhs: jax.Array,
         summed: tuple[int, int],
         total: jax.Array | None = None,
-        **epilogue: Any,
+        final_scale: float | None = None,
     ) -> jax.Array:
+        """With a `final_scale`, the result is multiplied by it and rounded to the operands' dtype."""
         inputs = {
             name: x.astype(self.problem.dtype).reshape(-1, *x.shape[2:])
             for name, x in (("lhs", lhs), ("rhs", rhs))
         }
         inputs |= {} if total is None else {"residual": total.reshape(-1, *total.shape[2:])}
         left, right = (("k", own) if at == 2 else (own, "k") for at, own in zip(summed, "mn", strict=True))
-        product = dataclasses.replace(plain_product(inputs, left, right, ("m", "n")), **epilogue)
+        product = plain_product(inputs, left, right, ("m", "n"), precision=None)
+        product = product if final_scale is None else product.scaled_and_rounded(final_scale)
         out = self._matmul.run(product, self._config(product), self.chip, inputs)["out"]
         return out.reshape(*lhs.shape[:2], *out.shape[1:])
 
@@ -78,14 +78,8 @@ class KernelTiling(Tiling):
 
     def over_queries(self, by_key: jax.Array, rows: jax.Array, scale: float = 1.0) -> jax.Array:
         """The transpose of a block, times a row for each of its queries. It is scaled if it is finished."""
-        finish = {"out_dtype": self.problem.dtype, "activation": _times(scale)} if self.finishes_keys else {}
-        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2), None, **finish)
-
-
-@functools.cache
-def _times(scale: float) -> Activation | None:
-    traced = scale != 1 and trace_activation(lambda x: x * scale, jax.core.ShapedArray((1, 1), jnp.float32))
-    return traced[0] if traced else None
+        final_scale = scale if self.finishes_keys else None
+        return self.multiply(self.grouped(by_key), self.grouped(rows), (2, 2), final_scale=final_scale)
 
 
 class Recomputed(NamedTuple):

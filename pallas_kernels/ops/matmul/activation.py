@@ -141,6 +141,13 @@ def trace_activation(
     return activation, [jnp.asarray(x) for x in scalar.consts]
 
 
+@functools.cache
+def times(factor: float) -> Activation:
+    return Activation(
+        ScalarFunction.trace(lambda x: x * float(factor), [jax.ShapeDtypeStruct((), "float32")])
+    )
+
+
 def _runs_on(function: Callable[..., Any], argument: jax.core.ShapedArray) -> bool:
     try:
         jax.make_jaxpr(lambda x: function(x))(argument)

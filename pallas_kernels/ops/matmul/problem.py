@@ -11,6 +11,7 @@ from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Arrays, PassName, describe_operands
 from pallas_kernels.core.quantized import count_blocks
 from pallas_kernels.ops.matmul import epilogue, tuning_key
+from pallas_kernels.ops.matmul.activation import times
 from pallas_kernels.ops.matmul.contraction import Labels, operands_for, parts_of
 from pallas_kernels.ops.matmul.flat import flat_problem
 from pallas_kernels.ops.matmul.product import Product, is_float8
@@ -105,6 +106,12 @@ class MatmulProblem(Product):
         one = flat.with_operands({name: x.update(shape=(1, *x.shape[1:])) for name, x in flat.operands})
         typical = tuning_key.resized(one, "m", _TYPICAL_ROWS * one.groups)
         return dataclasses.replace(typical, keeps_products=self.activation is not None)
+
+    def scaled_and_rounded(self, scale: float) -> Self:
+        """A bare product, times `scale` and in the dtype of its factors."""
+        return dataclasses.replace(
+            self, out_dtype=self.dtype, activation=None if scale == 1 else times(scale)
+        )
 
     def bucketed(self) -> Self:
         return tuning_key.bucketed(self, *self.token_counts)
