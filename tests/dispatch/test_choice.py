@@ -56,9 +56,9 @@ def test_a_kernel_must_give_the_shape_and_dtype_that_were_traced(monkeypatch, sp
 
 
 def test_a_ragged_product_at_high_precision_goes_where_the_default_goes(caplog):
-    specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((512, 256), (4, 256, 256))]
+    specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((2048, 256), (4, 256, 256))]
     with offline.pretending("H100"):
-        (call,) = pk.explain(lambda *args: pk.ragged_dot(*args, np.full(4, 128), "high"), *specs)
+        (call,) = pk.explain(lambda *args: pk.ragged_dot(*args, np.full(4, 512), "high"), *specs)
     assert call.implementation == "hopper" and not caplog.messages
 
 
