@@ -34,7 +34,7 @@ for part in "${parts[@]}"; do
         measure speed pallas_kernels bench cube-4096 f32-d72 --implementation triton
         measure speed pallas_kernels bench f32-4096 --implementation hopper
         ;;
-    drawn) measure drawn pallas_kernels bench drawn-2 ;;
+    drawn) measure drawn pallas_kernels bench drawn-3 ;;
     sustained) measure speed pallas_kernels bench dense plain --sustained 2 ;;
     compile) measure compile pallas_kernels bench dense plain --peers none --workers 3 ;;
     startup) measure startup benchmarks.startup ;;
