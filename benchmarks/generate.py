@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pallas_kernels.bench import drawn
 from pallas_kernels.bench.cases import GROUPS, PASSES
 from pallas_kernels.bench.race import OURS
 from pallas_kernels.bench.results import Results, Row
@@ -146,7 +147,7 @@ def _drawn(results: Results) -> str:
         return ", ".join(row["case"] + (f" ({row.ratio:.2f})" if row.ratio else "") for row in rows) or "none"
 
     lines = [
-        ["Calls compared", f"{len(ratios)} of {len(results.rows)}"],
+        ["Calls compared", f"{len(ratios)} of {drawn.COUNT}"],
         ["Geometric mean", f"**{statistics.geometric_mean(ratios):.2f}**" if ratios else "-"],
         [
             f"Under {_LEVEL}, and over {_LEVEL_MICROSECONDS} µs slower",

@@ -77,7 +77,7 @@ def test_drawn_calls_all_count_and_losses_are_named(project):
     rows = [row(name, "xla/Any", ours, xla=theirs) for name, (ours, theirs) in times.items()]
     Results("A card", rows).write(project / "benchmarks/results/drawn-card.json")
     page = generate.pages(project)[project / "docs/performance.md"]
-    assert "| 3 of 4 |" in page and "| Geometric mean | **1.00** |" in page
+    assert "| 3 of 200 |" in page and "| Geometric mean | **1.00** |" in page
     assert "slower | drawn-3-001 (0.50) |" in page and "| Ours failed | drawn-3-003 |" in page
 
 
