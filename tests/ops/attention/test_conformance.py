@@ -11,6 +11,7 @@ from tests.ops.attention.harness import (
     PALLAS,
     SMALL_BLOCKS,
     Case,
+    assert_same_bits,
     implementations,
     in_turns,
     inputs,
@@ -261,6 +262,19 @@ SHORT_AND_MASKED = {
 @pytest.mark.parametrize("name", SHORT_AND_MASKED)
 def test_short_calls_that_mask_every_block(name, implementation):
     SHORT_AND_MASKED[name].check(implementation)
+
+
+@pytest.mark.usefixtures("short_calls_mask_every_block")
+@pytest.mark.parametrize("implementation", [None, *implementations()])
+def test_short_masked_calls_keep_out_nan_past_the_lengths(implementation):
+    case = SHORT_AND_MASKED["bias-mask-lengths"]
+    run, dirty = case.runner(implementation), {}
+    for name in ("query", "key", "value"):
+        x = case.arguments[name].copy()
+        lengths = case.arguments["query_seq_lengths" if name == "query" else "key_value_seq_lengths"]
+        x[np.arange(x.shape[1]) >= lengths[:, None]] = np.nan
+        dirty[name] = x
+    assert_same_bits(run(**dirty), run())
 
 
 @pytest.mark.parametrize("name", BEYOND_SOME_KERNELS)
