@@ -215,13 +215,15 @@ def bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]
         return elementwise.bind_without_calls(equation, arguments)
     if equation.primitive.name == "jit":
         return elementwise.run(equation.params["jaxpr"], bind_varying, *arguments)
-    traced: list[Any] = [atom.aval for atom in equation.invars]
+    keeps_types = equation.primitive.name in elementwise.CALL_BODIES and _vary_as_traced(equation, arguments)
+    return elementwise.bind_on_one_device(equation, arguments if keeps_types else vary_together(arguments))
+
+
+def _vary_as_traced(call: core.JaxprEqn, arguments: list[Any]) -> bool:
+    """If so, the casts inside the call still fit them."""
+    traced: list[Any] = [atom.aval for atom in call.invars]
     pairs = zip(map(jax.typeof, arguments), traced, strict=True)
-    is_as_traced = all(now.manual_axis_type == then.manual_axis_type for now, then in pairs)
-    is_call = equation.primitive.name in elementwise.CALL_BODIES  # It has casts of its own.
-    return elementwise.bind_on_one_device(
-        equation, arguments if is_call and is_as_traced else vary_together(arguments)
-    )
+    return all(now.manual_axis_type == then.manual_axis_type for now, then in pairs)
 
 
 def align(problem: Problem, inputs: Arrays) -> dict[str, jax.Array]:

@@ -30,10 +30,8 @@ def tile_table(
     # XLA launches a kernel for each sum that waits for another. So these do not, and the columns share one.
     starts, first_tiles = (_sums_before(x, len(groups))[None] for x in (sizes, pl.cdiv(sizes, block)))
     ends = starts + jnp.minimum(jnp.pad(sizes, (0, 1), constant_values=rows)[None], rows - starts)
-    tile_ends, tiles = (
-        first_tiles + pl.cdiv(ends - starts, block),
-        jnp.arange(count, dtype=jnp.int32)[:, None],
-    )
+    tile_ends = first_tiles + pl.cdiv(ends - starts, block)
+    tiles = jnp.arange(count, dtype=jnp.int32)[:, None]
     is_member = (first_tiles <= tiles) & (tiles < tile_ends)
     columns = groups[None], starts + (tiles - first_tiles) * block, ends, tile_ends[:, -1:]
     which = lax.broadcasted_iota(jnp.int32, (count, len(columns), len(groups)), 1)

@@ -87,6 +87,11 @@ class Schedule:
         return math.prod(size for _, size in self.digits)
 
     @property
+    def _has_queue(self) -> bool:
+        """Whether tiles of unequal cost wait for a block. A single wave needs no order and no counter."""
+        return self.by_cost and self.tile_count > self.blocks
+
+    @property
     def group_tiles(self) -> int:
         """The tiles of the heads that are taken together."""
         axes, sizes = zip(*self.digits, strict=True)
@@ -115,14 +120,13 @@ class Schedule:
             numbers.arange(costs.shape[2], dtype=np.int32)[None, None, :, None], costs.shape
         )
         rows = numbers.concatenate([tile, plan.visits], axis=-1)
-        if self.by_cost and self.tile_count > self.blocks:  # A single wave has no order.
+        if self._has_queue:
             rows = numbers.take_along_axis(rows, numbers.argsort(-costs, axis=2, stable=True), axis=2)
         return {"visits": jnp.asarray(rows)} | ({} if plan.order is None else {"order": plan.order})
 
     def counter(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The tile counter, if the blocks need one."""
-        is_needed = self.by_cost and self.tile_count > self.blocks
-        return {"counters": jax.ShapeDtypeStruct((1,), jnp.int32)} if is_needed else {}
+        return {"counters": jax.ShapeDtypeStruct((1,), jnp.int32)} if self._has_queue else {}
 
 
 def _nearest_divisor(number: int, wanted: float) -> int:

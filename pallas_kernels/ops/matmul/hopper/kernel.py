@@ -94,8 +94,7 @@ def _beats_library(problem: MatmulProblem) -> bool:
 def _is_one_bare_step(problem: MatmulProblem) -> bool:
     """With few terms the stores are the cost. XLA makes more only for the step after a large product."""
     is_scaled = problem.is_quantized and not dequantizes_first(problem)
-    is_large = problem.batch * problem.m * problem.n >= _LARGE_RESULT
-    return has_few_terms(problem) and not (is_large and (problem.has_epilogue or is_scaled))
+    return has_few_terms(problem) and not (_has_large_result(problem) and (problem.has_epilogue or is_scaled))
 
 
 def _has_awkward_rows(problem: MatmulProblem) -> bool:
@@ -115,8 +114,12 @@ def _copies_for_few_rows(problem: MatmulProblem) -> bool:
     )
 
 
+def _has_large_result(problem: MatmulProblem) -> bool:
+    return problem.batch * problem.m * problem.n >= _LARGE_RESULT
+
+
 def _spills_sums(problem: MatmulProblem) -> bool:
     """XLA stores a large product in float32 ahead of its epilogue, unless it has a single term."""
-    is_large = problem.n > THIN and problem.batch * problem.m * problem.n >= _LARGE_RESULT
+    is_large = problem.n > THIN and _has_large_result(problem)
     has_epilogue = problem.has_epilogue and not is_second_term(problem)
     return has_epilogue and problem.k > 1 and is_large and is_aligned(problem.outputs["out"])

@@ -143,9 +143,7 @@ def _factor(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
     if not (_splits_sectors(plan, x) and _is_copied(plan, name)):
         return _aligned(x)
     # Whole cache lines would bloat short rows, which matters unless the factor is small beside the result.
-    if _is_long(x) or _is_reused(plan.problem, name):
-        return _in_cache_lines(x)
-    return pad_to(x, -1, 8 * _SECTOR_BYTES // jax.dtypes.itemsize_bits(x.dtype))
+    return _padded(x, _CACHE_LINE_BYTES if _is_long(x) or _is_reused(plan.problem, name) else _SECTOR_BYTES)
 
 
 def _stacked(x: jax.Array) -> jax.Array:
@@ -157,11 +155,11 @@ def _aligned(x: jax.Array) -> jax.Array:
     """Pads rows that are not aligned. Long ones are padded to whole cache lines."""
     if is_aligned(x):
         return x
-    return _in_cache_lines(x) if _is_long(x) else align_rows(x)
+    return _padded(x, _CACHE_LINE_BYTES) if _is_long(x) else align_rows(x)
 
 
-def _in_cache_lines(x: jax.Array) -> jax.Array:
-    return pad_to(x, -1, 8 * _CACHE_LINE_BYTES // jax.dtypes.itemsize_bits(x.dtype))
+def _padded(x: jax.Array, unit_bytes: int) -> jax.Array:
+    return pad_to(x, -1, 8 * unit_bytes // jax.dtypes.itemsize_bits(x.dtype))
 
 
 def _by_block(plan: Plan, inputs: Arrays, name: str) -> jax.Array:
