@@ -154,7 +154,7 @@ def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
     if equation.primitive.name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
         filler: Any = equation.outvars[0].aval
         return [np.zeros(filler.shape, filler.dtype)]
-    body = CALL_BODIES.get(equation.primitive.name)
+    body = (CALL_BODIES | {"remat2": "jaxpr"}).get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
     return run(equation.params[body], bind_without_calls, *arguments)

@@ -11,10 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from pallas_kernels.core import compat, elementwise
 from pallas_kernels.core.composite import Composite
 from pallas_kernels.core.mesh import left_to_compiler, mesh_of, resharded
 from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
@@ -207,23 +205,6 @@ def vary_together[T](arrays: T) -> T:
         return jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(cast, arrays)
-
-
-def bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Applies an equation whose arguments may by now vary over more axes than when it was traced."""
-    if compat.has_mosaic_target():  # A kernel's own module has no mesh, but a call remembers the caller's.
-        return elementwise.bind_without_calls(equation, arguments)
-    if equation.primitive.name == "jit":
-        return elementwise.run(equation.params["jaxpr"], bind_varying, *arguments)
-    keeps_types = equation.primitive.name in elementwise.CALL_BODIES and _vary_as_traced(equation, arguments)
-    return elementwise.bind_on_one_device(equation, arguments if keeps_types else vary_together(arguments))
-
-
-def _vary_as_traced(call: core.JaxprEqn, arguments: list[Any]) -> bool:
-    """If so, the casts inside the call still fit them."""
-    traced: list[Any] = [atom.aval for atom in call.invars]
-    pairs = zip(map(jax.typeof, arguments), traced, strict=True)
-    return all(now.manual_axis_type == then.manual_axis_type for now, then in pairs)
 
 
 def align(problem: Problem, inputs: Arrays) -> dict[str, jax.Array]:

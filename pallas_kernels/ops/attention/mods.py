@@ -14,7 +14,7 @@ from jax.extend import core
 
 from pallas_kernels.core import elementwise
 from pallas_kernels.core.scalar_function import ScalarFunction
-from pallas_kernels.dispatch.sharding import bind_varying
+from pallas_kernels.dispatch.replay import bind_varying
 
 type By = Literal["head", "query", "key", "distance", "both"]
 

@@ -87,7 +87,9 @@ def expert_mlp(
     dtype, out_dtype = _dtypes(inputs, preferred_element_type)
 
     function, arguments = (activation, 1) if gate_fn is None else (gate_fn, 2)
-    product = _product_type(inputs, dtype)
+    like, shape = jax.typeof(vary_together(inputs).x), (choices.size, parameters["w_gate"].shape[2])
+    whole = like.sharding.update(spec=jax.P())
+    product = like.update(shape=shape, dtype=sum_dtype(dtype), weak_type=False, sharding=whole)
     epilogue, constants = trace_activation(function, product, arguments) or (None, [])
     if epilogue is None:
         check_order_is_open(options)
@@ -96,34 +98,14 @@ def expert_mlp(
     inputs = dataclasses.replace(inputs, constants=constants)
     if 0 in (parameters["w_gate"].shape[0], choices.size, tokens.size):
         return jnp.zeros_like(vary_together(inputs).x, out_dtype)
-
-    def traced_on(like: jax.core.ShapedArray) -> Layer:
-        """A call in the gate remembers the mesh of its trace. Traced constants cannot leave theirs."""
-        if epilogue is None or constants or like.sharding.mesh == product.sharding.mesh:
-            return layer
-        with jax.sharding.use_abstract_mesh(like.sharding.mesh):
-            again, _ = trace_activation(function, like, arguments) or (epilogue, [])
-        return dataclasses.replace(layer, activation=again)
-
+    if options.is_plain_jax or epilogue is None or are_too_wide(constants, product.dtype):
+        return over_explicit_axes(
+            functools.partial(composed.run, layer), inputs, splits_hidden=bool(epilogue)
+        )
     start = functools.partial(launch, implementation=implementation, config=config)
-    is_composed = options.is_plain_jax or epilogue is None or are_too_wide(constants, product.dtype)
-    if not is_composed and partitioned.has_automatic_axes(inputs):
-        nowhere = jax.NamedSharding(jax.sharding.AbstractMesh((), ()), jax.P())
-        return partitioned.run(traced_on(product.update(sharding=nowhere)), start, inputs)
-
-    def run_share(own: Inputs) -> jax.Array:
-        local = traced_on(_product_type(own, dtype))
-        return composed.run(local, own) if is_composed else fused.run(local, start, own)
-
-    return over_explicit_axes(run_share, inputs, splits_hidden=epilogue is not None)
-
-
-def _product_type(inputs: Inputs, dtype: jnp.dtype) -> jax.core.ShapedArray:
-    """What the gate is traced on."""
-    like = jax.typeof(vary_together(inputs).x)
-    shape = (inputs.experts.size, inputs.parameters["w_gate"].shape[2])
-    whole = like.sharding.update(spec=jax.P())
-    return like.update(shape=shape, dtype=sum_dtype(dtype), weak_type=False, sharding=whole)
+    if partitioned.has_automatic_axes(inputs):
+        return partitioned.run(layer, start, inputs)
+    return over_explicit_axes(functools.partial(fused.run, layer, start), inputs, splits_hidden=True)
 
 
 def _array(name: str, x: Any) -> jax.Array:

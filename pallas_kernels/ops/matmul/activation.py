@@ -12,7 +12,7 @@ from jax.extend import core
 
 from pallas_kernels.core import elementwise
 from pallas_kernels.core.scalar_function import ScalarFunction
-from pallas_kernels.dispatch.sharding import bind_varying
+from pallas_kernels.dispatch.replay import bind_varying
 from pallas_kernels.ops.matmul import rewrites
 
 _MOVES = frozenset({"broadcast_in_dim", "reshard", "pvary"})

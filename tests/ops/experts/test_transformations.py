@@ -87,16 +87,41 @@ def test_meshes(kind, tokens, matrices, gathers, implementation):
     assert kind == "automatic" or got[0].sharding.spec[0] == tokens
 
 
-@pytest.mark.parametrize("implementation", [None, pytest.param("xla", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["explicit", pytest.param("automatic", marks=pytest.mark.slow)])
-def test_an_activation_with_its_own_derivative_trains_on_a_mesh(kind, implementation):
-    def loss(x):
-        given = (GIVEN[name] for name in ("experts", "weights", "w_gate", "w_up", "w_down"))
-        return pk.expert_mlp(x, *given, activation=jax.nn.softplus, implementation=implementation).sum()
+@jax.custom_vjp
+def clipping_its_gradient(x):
+    return x
 
-    with jax.set_mesh(cpu_mesh(kind)):
-        got = jax.jit(jax.grad(loss))(jax.device_put(GIVEN["x"], P("data")))
-    assert_close(got, jax.jit(jax.grad(loss))(GIVEN["x"]), 1e-5)
+
+clipping_its_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (jnp.clip(d_out, -0.1, 0.1),))
+WITH_CALLS = {
+    "custom_jvp": lambda slope, y: jax.nn.softplus(slope * y),
+    "custom_vjp": lambda slope, y: slope * clipping_its_gradient(slope * y),
+    "cond": lambda slope, y: jax.lax.cond(slope > 1, jnp.sin, jnp.cos, slope * y),
+    "remat": lambda slope, y: jax.checkpoint(jnp.tanh)(slope * y),
+}
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("kind", ["explicit", pytest.param("automatic", marks=pytest.mark.slow), "manual"])
+@pytest.mark.parametrize(
+    "call", [pytest.param(x, marks=[pytest.mark.slow] * (x != "custom_jvp")) for x in WITH_CALLS]
+)
+def test_an_activation_with_calls_and_a_learned_slope_trains_on_a_mesh(call, kind, implementation):
+    def loss(tokens, slope):
+        activation, matrices = functools.partial(WITH_CALLS[call], slope), [GIVEN[x] for x in PARAMETERS[:3]]
+        return pk.expert_mlp(*tokens, *matrices, activation=activation, implementation=implementation).sum()
+
+    def summed(tokens, slope):
+        return jax.lax.psum(loss(tokens, slope), "data")
+
+    def gradients(loss, tokens, slope):
+        return jax.jit(jax.grad(lambda x, slope: loss((x, *tokens[1:]), slope), (0, 1)))(tokens[0], slope)
+
+    tokens, slope = tuple(GIVEN[name] for name in NAMES[:3]), jnp.float32(1.5)
+    with jax.set_mesh(cpu_mesh("automatic" if kind == "manual" else kind)):
+        split = jax.shard_map(summed, in_specs=(P("data"), P()), out_specs=P()) if kind == "manual" else loss
+        got = gradients(split, jax.device_put(tokens, P("data")), jax.device_put(slope, P()))
+    assert_close(got, gradients(loss, tokens, slope), 1e-5)
 
 
 @pytest.mark.slow
