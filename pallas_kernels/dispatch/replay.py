@@ -63,20 +63,27 @@ def _rebuilt(call: core.JaxprEqn) -> Callable[..., Sequence[Any]]:
     def original(*xs: Any) -> list[Any]:
         return list(elementwise.bind(call, list(xs)))
 
-    def derivative(linear: Callable[..., Any], atoms: Sequence[Any], xs: Any, tangents: Any) -> list[Any]:
-        """A rule can only be traced on the call's own mesh."""
+    def by_rule(function: Callable[..., Any], *values: Any, seeded: Sequence[Any] = ()) -> list[Any]:
+        """A rule can only be traced on the call's own mesh. `seeded` are the atoms that have a tangent."""
         with jax.sharding.use_abstract_mesh(_traced_mesh(call)):
-            program = jax.make_jaxpr(linear)(
-                _types(call.invars), [x.to_tangent_aval() for x in _types(atoms)]
-            )
-        return _replay(program, *xs, *tangents)
+            tangents = [each.to_tangent_aval() for each in _types(seeded)]
+            program = jax.make_jaxpr(function)(_types(call.invars), tangents)
+        return _replay(program, *values)
+
+    def jvp(xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        results = by_rule(functools.partial(jax.jvp, original), *xs, *tangents, seeded=call.invars)
+        return results[: len(call.outvars)], results[len(call.outvars) :]
+
+    def forward(*xs: Any) -> tuple[list[Any], Sequence[Any]]:
+        return by_rule(lambda xs, _: jax.vjp(original, *xs)[0], *xs), xs
+
+    def backward(xs: Sequence[Any], d_out: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(by_rule(lambda xs, d: jax.vjp(original, *xs)[1](d), *xs, *d_out, seeded=call.outvars))
 
     if name == "custom_vjp_call":
-        pull = functools.partial(derivative, lambda xs, cts: jax.vjp(original, *xs)[1](cts), call.outvars)
-        pulled = jax.custom_vjp(value)
-        pulled.defvjp(lambda *xs: (pulled(*xs), xs), lambda xs, cts: tuple(pull(xs, cts)))
-        return pulled
-    push = functools.partial(derivative, lambda xs, ts: jax.jvp(original, xs, ts)[1], call.invars)
-    pushed = jax.custom_jvp(value)
-    pushed.defjvp(lambda xs, ts: (pushed(*xs), push(xs, ts)))
-    return pushed
+        with_vjp = jax.custom_vjp(value)
+        with_vjp.defvjp(forward, backward)
+        return with_vjp
+    with_jvp = jax.custom_jvp(value)
+    with_jvp.defjvp(jvp)
+    return with_jvp

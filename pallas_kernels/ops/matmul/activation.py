@@ -166,11 +166,14 @@ def _is_pointwise(jaxpr: core.Jaxpr) -> bool:
         name = equation.primitive.name
         if has_axes([atom for atom in equation.invars if isinstance(atom, core.Literal)]):
             return False
-        if name in _POINTWISE or not has_axes([*equation.invars, *equation.outvars]):
-            return True
-        if name == "broadcast_in_dim":
+        is_scalar = not has_axes([*equation.invars, *equation.outvars])
+        if name == "custom_vjp_call" and (is_scalar or equation.params["num_consts"]):
+            return False  # Its rule must see a scalar's whole cotangent, and has none for its closure.
+        if bodies := list(core.jaxprs_in_params(equation.params)):
+            return name in _CALLS and bool(equation.outvars) and all(map(_is_pointwise, bodies))
+        if name == "broadcast_in_dim" and not is_scalar:
             return not has_axes(equation.invars)
-        return name in _CALLS and all(map(_is_pointwise, core.jaxprs_in_params(equation.params)))
+        return name in _POINTWISE or is_scalar
 
     return not has_axes(jaxpr.constvars) and all(map(is_pointwise, jaxpr.eqns))
 

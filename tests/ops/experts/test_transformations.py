@@ -124,6 +124,51 @@ def test_an_activation_with_calls_and_a_learned_slope_trains_on_a_mesh(call, kin
     assert_close(got, gradients(loss, tokens, slope), 1e-5)
 
 
+rounding = jax.custom_jvp(lambda x: jnp.round(x))
+rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
+DOUBLE = jnp.float32([2])
+doubling = jax.custom_vjp(lambda x: x * DOUBLE[0])
+doubling.defvjp(lambda x: (2 * x, None), lambda _, d_out: (2 * d_out,))
+UNUSUAL = {
+    "a straight-through estimator": lambda y: rounding(y) * y,
+    "a rule that clips": lambda y: clipping_its_gradient(y) ** 2,
+    "a rule's closure": lambda y: jnp.sin(doubling(y)),
+    "a loop of scalars": lambda y: y * jax.lax.fori_loop(0, 2, lambda _, x: 1.1 * x, 1.0),
+    "a call without results": lambda y: jax.checkpoint(lambda _: None)(y) or jnp.sin(y),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_mesh_changes_no_second_derivative_of_an_activation(name):
+    def loss(x):
+        given = (GIVEN[each] for each in NAMES[1:6])
+        return (pk.expert_mlp(x, *given, activation=UNUSUAL[name], implementation="xla") ** 2).sum()
+
+    second = jax.jit(jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum()))
+    with jax.set_mesh(cpu_mesh("explicit")):
+        got = second(jax.device_put(GIVEN["x"], P("data")))
+    assert_close(got, second(GIVEN["x"]), 1e-5)
+
+
+def test_a_rule_on_a_learned_scalar_sees_its_whole_cotangent():
+    def d_slope(multiply):
+        def loss(slope):
+            return multiply(lambda y: clipping_its_gradient(slope) * y * y).sum()
+
+        return jax.jit(jax.grad(loss))(1.5)
+
+    x, w = GIVEN["x"], GIVEN["w_gate"][0]
+
+    def split(activation):
+        def share(x):
+            return pk.matmul(x, w, activation=activation)
+
+        return jax.shard_map(share, mesh=cpu_mesh("automatic"), in_specs=P("data"), out_specs=P("data"))(x)
+
+    assert d_slope(split) == d_slope(lambda activation: activation(x @ w)) == np.float32(0.1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("block", [(1, 4, 4), (8, 8, 8), (3, 6, 6)], ids=str)
 @pytest.mark.parametrize("kind", ["explicit", "automatic"])
