@@ -141,12 +141,24 @@ def _is_on_scalars(equation: core.JaxprEqn) -> bool:
     return not any(atom.aval.shape for atom in atoms)
 
 
-def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Inlines all calls and branches. Custom derivatives are lost, so differentiate a program first."""
+def bind_without_calls(
+    equation: core.JaxprEqn, arguments: list[Any], *, is_transposed: bool = False
+) -> Sequence[Any]:
+    """Inlines all calls and branches. Custom derivatives are lost, so differentiate a program first.
+
+    If the result `is_transposed`, a branch that is not taken gets zeros, so that its NaN reach no gradient.
+    """
+    apply = functools.partial(bind_without_calls, is_transposed=is_transposed)
     if equation.primitive.name == "cond":
         index, *operands = arguments
+
+        def given_to(number: int, x: Any) -> Any:
+            is_guarded = is_transposed and not jnp.ndim(x) and jnp.issubdtype(x.dtype, jnp.floating)
+            return lax.select(index == number, x, lax.full_like(x, 0)) if is_guarded else x
+
         first, *others = (
-            run(branch, bind_without_calls, *operands) for branch in equation.params["branches"]
+            run(branch, apply, *(given_to(number, x) for x in operands))
+            for number, branch in enumerate(equation.params["branches"])
         )
         for number, results in enumerate(others, start=1):
             first = [lax.select(index == number, new, old) for new, old in zip(results, first, strict=True)]
@@ -157,7 +169,7 @@ def bind_without_calls(equation: core.JaxprEqn, arguments: list[Any]) -> Sequenc
     body = (CALL_BODIES | {"remat2": "jaxpr"}).get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
-    return run(equation.params[body], bind_without_calls, *arguments)
+    return run(equation.params[body], apply, *arguments)
 
 
 def bind_on_blocks(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:

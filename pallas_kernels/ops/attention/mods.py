@@ -139,8 +139,10 @@ def _on_scalars(mod: Mod, *scalars: Any) -> jax.Array:
 
 @_on_scalars.defjvp
 def _on_scalars_jvp(mod: Mod, scalars: Any, tangents: Any) -> tuple[Any, Any]:
-    if mod.with_tangent is None:  # A mask_mod.
+    if mod.value.program.out_avals[0].dtype == np.bool_:  # A mask_mod.
         return _on_scalars(mod, *scalars), np.zeros((), jax.dtypes.float0)
+    if mod.with_tangent is None:
+        raise TypeError(f"Attention cannot be differentiated, since its {mod.unsupported_reason}.")
     moving = [tangents[i] for i in floats_among(scalars)]
 
     def bind(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:

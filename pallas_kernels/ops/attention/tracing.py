@@ -212,10 +212,13 @@ def _build(
         *(x.index.unsupported_reason for x in lookups if x.by == "both"),
     ]
     reason = next(filter(None, reasons), None)
-    if name == "score_mod":
+    if name == "score_mod" and not _has_slopes(function, scalars):
+        reason = "has a custom_vjp that is not linear in its cotangent"
+    elif name == "score_mod":
         floats = floats_among(scalars)
         tangents = [scalars[i] for i in floats]
-        with_tangent = inline(functools.partial(_jvp, function, len(scalars)), [*scalars, *tangents])
+        jvp = functools.partial(_jvp, function, len(scalars))
+        with_tangent = inline(jvp, [*scalars, *tangents], is_transposed=True)
         if reason is None:
             with_slope = inline(jax.value_and_grad(function), scalars)
             reason = _unsupported_reason(with_slope, varies)
@@ -291,6 +294,24 @@ def _depends_on(index: ScalarFunction, inputs: Sequence[By]) -> By:
     return "distance" if known[index.jaxpr.outvars[0]] == 0 else "both"  # type: ignore[index]
 
 
+def _has_slopes(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct]) -> bool:
+    """Whether its gradients are multiples of the cotangent. Those of a rule that clips are not."""
+    if "custom_vjp_call" not in str(jax.make_jaxpr(function)(*scalars)):
+        return True
+
+    def transpose_back(*values: jax.Array) -> Any:
+        out, pull_back = jax.vjp(function, *values)
+        floats = floats_among(scalars)
+        transposed = jax.linear_transpose(lambda d_out: [pull_back(d_out)[i] for i in floats], out)
+        return transposed([values[i] for i in floats])
+
+    try:
+        jax.eval_shape(transpose_back, *scalars)
+    except (AssertionError, NotImplementedError):  # How JAX refuses to transpose what is not linear.
+        return False
+    return True
+
+
 def _jvp(function: Callable[..., Any], count: int, *scalars_and_tangents: jax.Array) -> Any:
     scalars, tangents = scalars_and_tangents[:count], scalars_and_tangents[count:]
 
@@ -316,11 +337,14 @@ def _unsupported_reason(function: ScalarFunction, varies: Sequence[bool]) -> str
 
 
 def _inline(
-    function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct], *, is_wide: bool = False
+    function: Callable[..., Any],
+    scalars: Sequence[jax.ShapeDtypeStruct],
+    *,
+    is_wide: bool = False,
+    is_transposed: bool = False,
 ) -> ScalarFunction:
-    inlined = (
-        ScalarFunction.trace(function, scalars).rewritten(elementwise.bind_without_calls).without_dead_code()
-    )
+    apply = functools.partial(elementwise.bind_without_calls, is_transposed=is_transposed)
+    inlined = ScalarFunction.trace(function, scalars).rewritten(apply).without_dead_code()
     if jax.enable_x64.value and not is_wide:
         return inlined.rewritten(_bind_in_32_bits).without_dead_code()
     return inlined

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import pallas_kernels as pk
 from pallas_kernels.ops.attention import tracing
 from tests.ops.attention import harness
+from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu
 
 BATCH, HEADS, SIZE = 2, 3, 64
@@ -87,6 +88,44 @@ def test_decoding_negates_captured_bools_as_bools(implementation):
     flagged = by_head[:, None, None]
     mask = (flagged | (np.arange(100) >= 50)) & (~by_key | ~flagged)
     np.testing.assert_allclose(attend(score_mod=score_mod, mask_mod=mask_mod), attend(mask=mask), atol=2**-8)
+
+
+@pytest.mark.parametrize("implementation", harness.implementations(core=["xla"]))
+def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient(implementation):
+    arrays = harness.inputs(1, 16, 16, 2)
+
+    def branching(score, *_):
+        return lax.cond(score > 1, jnp.sqrt, lambda x: x, score)
+
+    def selecting(score, *_):
+        return jnp.where(score > 1, jnp.sqrt(jnp.maximum(score, 1)), score)
+
+    def d_query(score_mod):
+        def loss(query):
+            given = arrays | {"query": query, "score_mod": score_mod, "implementation": implementation}
+            return jnp.float32(pk.flash_attention(**given)).sum()
+
+        return jax.jit(jax.grad(loss))(arrays["query"])
+
+    assert_close(d_query(branching), d_query(selecting))
+
+
+@pytest.mark.filterwarnings("ignore:.*not linear in its cotangent")
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_rule_that_clips_gradients_runs_forward_and_is_refused_in_training(has_table):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.01, 0.01),))
+    arrays, zeros = harness.inputs(1, 16, 16, 2), jnp.zeros(16)
+
+    def attend(query):
+        def score_mod(score, batch, head, q_index, kv_index):
+            return clipped(score + zeros[kv_index] if has_table else score)
+
+        return pk.flash_attention(**arrays | {"query": query}, score_mod=score_mod)
+
+    assert_close(attend(arrays["query"]), pk.flash_attention(**arrays))
+    with pytest.raises(TypeError, match="custom_vjp that is not linear in its cotangent"):
+        jax.grad(lambda query: attend(query).sum())(arrays["query"])
 
 
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *OBSTRUCTED])
