@@ -152,7 +152,8 @@ def _may_lack_memory(finished: Finished[Job]) -> bool:
     if any(trial.is_library and trial.verdict.startswith("did not compile") for trial in trials):
         return True  # XLA autotunes on the device while it compiles, and its error may not name memory.
     return any(
-        re.search("RESOURCE_EXHAUSTED|OUT_OF_MEMORY|^failed to run", reason)
+        # A new worker finds no device if there is no room for its CUDA context.
+        re.search("RESOURCE_EXHAUSTED|OUT_OF_MEMORY|^failed to run|Unable to initialize backend", reason)
         for reason in [finished.failure or "", *(trial.verdict for trial in trials)]
         if "Shared memory size limit" not in reason  # XLA's words for a kernel that never fits.
     )

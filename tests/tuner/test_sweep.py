@@ -105,6 +105,17 @@ def test_a_library_that_does_not_compile_among_other_workers_is_tried_alone(crow
     assert (crowd.sizes, outcome.winner.is_library) == ([4, 1], True)
 
 
+def test_a_worker_that_finds_no_room_for_its_context_is_tried_alone(crowd, monkeypatch):
+    def run_job(job, link, original=sweep.run_job):
+        if len(crowd.sizes) == 1:
+            raise RuntimeError("Unable to initialize backend 'cuda': INTERNAL: no supported devices found")
+        return original(job, link)
+
+    monkeypatch.setattr(sweep, "run_job", run_job)
+    (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=folders.user(), workers=4).run()
+    assert (crowd.sizes, outcome.winner.microseconds) == ([4, 1], 8)
+
+
 def test_a_kernel_with_too_much_shared_memory_is_not_tried_again(crowd):
     crowd.message = "Shared memory size limit exceeded: requested 131072, available: 101376"
     (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=folders.user(), workers=4).run()
