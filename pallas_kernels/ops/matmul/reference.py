@@ -57,11 +57,19 @@ def error(problem: MatmulProblem, inputs: Arrays, outputs: Arrays) -> jax.Array:
     for name, want in truth.items():
         got = flatten(problem, name, outputs[name])[..., rows, :].astype(want.dtype)
         is_exact = not jnp.issubdtype(outputs[name].dtype, jnp.inexact)
-        # The truth is itself rounded: to the result's dtype, and at each step of its own sum.
-        rounding = 0.0 if is_exact else float(jnp.finfo(outputs[name].dtype).eps) + 2e-7 * flat.k**0.5
+        rounding = 0.0 if is_exact else float(jnp.finfo(outputs[name].dtype).eps) + _error_of_sum(flat.k)
         tolerance = 2 * _largest(plain[name] - want) + rounding * _largest(want)
         ratios.append(_largest(got - want) / jnp.maximum(tolerance, 1e-30))
     return jnp.max(jnp.stack(ratios))
+
+
+def _error_of_sum(terms: int) -> float:
+    """What a float32 sum may lose, as a share of the largest.
+
+    The truth's own roundings cancel in part. Those of tensor cores, cuBLAS's too, add up: for each 16 terms
+    they cut half an ulp off a partial sum, which is half the result on average.
+    """
+    return max(2e-7 * terms**0.5, 2**-25 * terms / 16)
 
 
 def _largest(x: jax.Array) -> jax.Array:
