@@ -10,8 +10,10 @@ from pallas_kernels.dispatch.recording import record
 from pallas_kernels.ops.matmul.workload import Matmul
 from pallas_kernels.store import folders, lookup
 from pallas_kernels.workloads import files
+from tests.support.offline import pretending
 
-WORKLOADS = sorted((Path(__file__).parents[2] / "tuning").glob("*.json"))
+TUNING = Path(__file__).parents[2] / "tuning"
+WORKLOADS = sorted(TUNING.glob("*.json"))
 CARDS = ["NVIDIA H200"]
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -36,6 +38,15 @@ def test_every_plain_call_of_a_workload_finds_a_legal_result(workload, card):
             found = lookup.stored(request, [], reach="exact")
             assert found, request.name
             assert found.source == "the shipped tables"
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_loss_head_and_paged_decoding_have_results(card):
+    calls = files.read_calls(TUNING / "gpt2.json", {"forms": ["loss", "paged"]})
+    with pretending(card):
+        choices = [choice for call in calls for choice in record(call.ours(), call.abstract_inputs())]
+    tuned = {choice.problem.operation for choice in choices if choice.source == "the shipped tables"}
+    assert tuned == {"attention", "cached_attention", "loss", "matmul"}
 
 
 @pytest.mark.parametrize(("card", "is_kin"), [("H100", True), ("GH200", True), ("H100 PCIe", False)])
