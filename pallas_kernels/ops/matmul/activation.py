@@ -52,6 +52,17 @@ class Activation:
         return Activation(self.function.rewritten(elementwise.bind_without_calls), self.products)
 
     @functools.cached_property
+    def in_training(self) -> "Activation":
+        """Under `jax.grad`, a function with its own rule has the value that this rule returns."""
+        if not any(step in ("custom_jvp_call", "custom_vjp_call") for step, _ in _steps(self.function.jaxpr)):
+            return self
+        types: list[Any] = self.function.program.in_avals
+        run = functools.partial(self.function.run, elementwise.bind)
+        with jax.sharding.use_abstract_mesh(types[0].sharding.mesh):
+            value = ScalarFunction.trace(lambda *scalars: jax.vjp(run, *scalars)[0], types)
+        return dataclasses.replace(self, function=value.without_dead_code())
+
+    @functools.cached_property
     def _arithmetic(self) -> ScalarFunction:
         return self.without_calls.function.rewritten(rewrites.bind_special)
 

@@ -65,7 +65,8 @@ def multiply_and_save(
     problem: MatmulProblem, launch: Launch, inputs: dict[str, jax.Array]
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
     """The outputs, and what `pull_back` needs."""
-    keeping = dataclasses.replace(problem, keeps_products=problem.activation is not None)
+    activation = problem.activation and problem.activation.in_training
+    keeping = dataclasses.replace(problem, activation=activation, keeps_products=activation is not None)
     if problem.computes_in_float8:
         keeping, rounded, kept = rounding.for_both(keeping, inputs, launch)
     else:
@@ -123,7 +124,8 @@ def pull_back(
 def activated(problem: MatmulProblem, saved: Arrays) -> jax.Array:
     """The activation's value, made again from the saved products."""
     products = [saved[x].astype(problem.accumulator_dtype) for x in ("product", "up_product") if x in saved]
-    return _activate(problem, products, saved)
+    activation = problem.activation and problem.activation.in_training
+    return _activate(dataclasses.replace(problem, activation=activation), products, saved)
 
 
 def _activate(problem: MatmulProblem, products: list[jax.Array], constants: Arrays) -> jax.Array:

@@ -11,6 +11,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_kernels.ops.matmul.activation import trace_activation
+from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu, lower_for
 from tests.support.products import KERNELS
 
@@ -90,3 +91,27 @@ def test_jitted_activations_differ_by_the_scalars_that_they_hold():
         layer = functools.partial(pk.matmul, activation=jax.jit(lambda y, gain=gain: y * gain))
         assert layer(x, x)[0, 0] == 32 * float(gain)
     assert "mosaic_gpu" in lower_for(layer, x, x).as_text()
+
+
+rounding = jax.custom_jvp(lambda x: jnp.round(x))
+rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
+reversing = jax.custom_vjp(lambda x: x)
+reversing.defvjp(lambda x: (x, None), lambda _, d_out: (-d_out,))
+clipping_in_training = jax.custom_vjp(lambda x: x)
+clipping_in_training.defvjp(lambda x: (jnp.clip(x, -1, 1), None), lambda _, d_out: (d_out,))
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("with_rule", [rounding, reversing, clipping_in_training])
+def test_derivatives_see_the_value_that_an_activations_own_rule_returns(with_rule):
+    x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
+
+    def activation(y):
+        return with_rule(y) * jnp.sin(y)
+
+    def derivatives(layer):
+        first = jax.grad(lambda x: (layer(x) ** 2).sum())
+        return jax.jit(lambda x: (first(x), jax.grad(lambda x: (first(x) ** 2).sum())(x)))(x)
+
+    got = derivatives(lambda x: pk.matmul(x, w, activation=activation))
+    assert_close(got, derivatives(lambda x: activation(x @ w)), 1e-5)
