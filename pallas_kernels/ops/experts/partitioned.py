@@ -121,7 +121,9 @@ def _layer(problem: LayerProblem, launch: Launch, arrays: dict[str, jax.Array]) 
 
 def _forward(problem: LayerProblem, launch: Launch, primals: dict[str, Any]) -> tuple[jax.Array, Saved]:
     saved = Saved.of(primals)
-    return _layer(problem, launch, saved.arrays), saved
+    activation = problem.layer.activation and problem.layer.activation.in_training
+    training = dataclasses.replace(problem, layer=dataclasses.replace(problem.layer, activation=activation))
+    return _layer(training, launch, saved.arrays), saved
 
 
 def _backward(problem: LayerProblem, launch: Launch, saved: Saved, d_out: jax.Array) -> tuple[dict[str, Any]]:

@@ -151,6 +151,19 @@ def test_a_mesh_changes_no_second_derivative_of_an_activation(name):
     assert_close(got, second(GIVEN["x"]), 1e-5)
 
 
+@pytest.mark.slow
+def test_training_on_an_automatic_mesh_sees_the_value_that_a_rule_returns():
+    activation = jax.custom_vjp(lambda x: x)
+    activation.defvjp(lambda x: (jnp.clip(x, -1, 1), None), lambda _, d_out: (d_out,))
+
+    def loss(x):
+        return (pk.expert_mlp(x, *(GIVEN[each] for each in NAMES[1:6]), activation=activation) ** 2).sum()
+
+    with jax.set_mesh(cpu_mesh("automatic")):
+        got = jax.jit(jax.value_and_grad(loss))(jax.device_put(GIVEN["x"], P("data")))
+    assert_close(got, jax.jit(jax.value_and_grad(loss))(GIVEN["x"]), 1e-5)
+
+
 def test_a_rule_on_a_learned_scalar_sees_its_whole_cotangent():
     def d_slope(multiply):
         def loss(slope):
