@@ -21,6 +21,8 @@ _RULES: contextvars.ContextVar[Rules] = contextvars.ContextVar("rules")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 CALL_BODIES = _CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 """The parameter that holds the body of each kind of call."""
+INLINED_BODIES = CALL_BODIES | {"remat2": "jaxpr"}
+"""Those that `bind_without_calls` inlines."""
 LOOKUPS = ("dynamic_slice", "gather")
 _RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape")
 _KERNEL_DTYPES = ("bool", "int32", "uint32", "float32")
@@ -166,7 +168,7 @@ def bind_without_calls(
     if equation.primitive.name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
         filler: Any = equation.outvars[0].aval
         return [np.zeros(filler.shape, filler.dtype)]
-    body = (CALL_BODIES | {"remat2": "jaxpr"}).get(equation.primitive.name)
+    body = INLINED_BODIES.get(equation.primitive.name)
     if body is None:
         return bind_on_one_device(equation, arguments)
     return run(equation.params[body], apply, *arguments)

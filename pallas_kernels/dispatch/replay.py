@@ -12,7 +12,7 @@ from pallas_kernels.core import compat, elementwise
 from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.dispatch.sharding import vary_together
 
-_CALLS = frozenset({*elementwise.CALL_BODIES, "cond", "remat2"})
+_CALLS = frozenset({*elementwise.INLINED_BODIES, "cond"})
 
 
 def bind_varying(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:

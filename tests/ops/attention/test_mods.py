@@ -12,6 +12,7 @@ from pallas_kernels.ops.attention import tracing
 from tests.ops.attention import harness
 from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu
+from tests.support.rules import clipping_its_gradient, reversed_gradient
 
 BATCH, HEADS, SIZE = 2, 3, 64
 SLOPES = np.float32([0.5, 0.25, 0.125])
@@ -25,14 +26,6 @@ def straight_through(x):
 
 
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), 3 * tangents[0]))
-
-
-@jax.custom_vjp
-def reversed_gradient(x):
-    return x
-
-
-reversed_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
 
 
 def neighbourhood(score, batch, head, query, key):
@@ -113,13 +106,11 @@ def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient(implementation):
 @pytest.mark.filterwarnings("ignore:.*not linear in its cotangent")
 @pytest.mark.parametrize("has_table", [False, True])
 def test_a_rule_that_clips_gradients_runs_forward_and_is_refused_in_training(has_table):
-    clipped = jax.custom_vjp(lambda x: x)
-    clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.01, 0.01),))
     arrays, zeros = harness.inputs(1, 16, 16, 2), jnp.zeros(16)
 
     def attend(query):
         def score_mod(score, batch, head, q_index, kv_index):
-            return clipped(score + zeros[kv_index] if has_table else score)
+            return clipping_its_gradient(score + zeros[kv_index] if has_table else score)
 
         return pk.flash_attention(**arrays | {"query": query}, score_mod=score_mod)
 

@@ -16,6 +16,7 @@ from tests.support.comparing import assert_close
 from tests.support.experts import NAMES, arguments, converted, gradients_of, layer
 from tests.support.meshes import collectives, cpu_mesh
 from tests.support.programs import kernel_calls
+from tests.support.rules import clipping_in_training, clipping_its_gradient, rounding
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -87,12 +88,6 @@ def test_meshes(kind, tokens, matrices, gathers, implementation):
     assert kind == "automatic" or got[0].sharding.spec[0] == tokens
 
 
-@jax.custom_vjp
-def clipping_its_gradient(x):
-    return x
-
-
-clipping_its_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (jnp.clip(d_out, -0.1, 0.1),))
 WITH_CALLS = {
     "custom_jvp": lambda slope, y: jax.nn.softplus(slope * y),
     "custom_vjp": lambda slope, y: slope * clipping_its_gradient(slope * y),
@@ -124,8 +119,6 @@ def test_an_activation_with_calls_and_a_learned_slope_trains_on_a_mesh(call, kin
     assert_close(got, gradients(loss, tokens, slope), 1e-5)
 
 
-rounding = jax.custom_jvp(lambda x: jnp.round(x))
-rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
 DOUBLE = jnp.float32([2])
 doubling = jax.custom_vjp(lambda x: x * DOUBLE[0])
 doubling.defvjp(lambda x: (2 * x, None), lambda _, d_out: (2 * d_out,))
@@ -153,11 +146,9 @@ def test_a_mesh_changes_no_second_derivative_of_an_activation(name):
 
 @pytest.mark.slow
 def test_training_on_an_automatic_mesh_sees_the_value_that_a_rule_returns():
-    activation = jax.custom_vjp(lambda x: x)
-    activation.defvjp(lambda x: (jnp.clip(x, -1, 1), None), lambda _, d_out: (d_out,))
-
     def loss(x):
-        return (pk.expert_mlp(x, *(GIVEN[each] for each in NAMES[1:6]), activation=activation) ** 2).sum()
+        given = (GIVEN[each] for each in NAMES[1:6])
+        return (pk.expert_mlp(x, *given, activation=clipping_in_training) ** 2).sum()
 
     with jax.set_mesh(cpu_mesh("automatic")):
         got = jax.jit(jax.value_and_grad(loss))(jax.device_put(GIVEN["x"], P("data")))

@@ -14,6 +14,7 @@ from pallas_kernels.ops.matmul.activation import trace_activation
 from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu, lower_for
 from tests.support.products import KERNELS
+from tests.support.rules import clipping_in_training, reversed_gradient, rounding
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 
@@ -93,16 +94,8 @@ def test_jitted_activations_differ_by_the_scalars_that_they_hold():
     assert "mosaic_gpu" in lower_for(layer, x, x).as_text()
 
 
-rounding = jax.custom_jvp(lambda x: jnp.round(x))
-rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
-reversing = jax.custom_vjp(lambda x: x)
-reversing.defvjp(lambda x: (x, None), lambda _, d_out: (-d_out,))
-clipping_in_training = jax.custom_vjp(lambda x: x)
-clipping_in_training.defvjp(lambda x: (jnp.clip(x, -1, 1), None), lambda _, d_out: (d_out,))
-
-
 @pytest.mark.usefixtures("on_the_cpu")
-@pytest.mark.parametrize("with_rule", [rounding, reversing, clipping_in_training])
+@pytest.mark.parametrize("with_rule", [rounding, reversed_gradient, clipping_in_training])
 def test_derivatives_see_the_value_that_an_activations_own_rule_returns(with_rule):
     x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
 

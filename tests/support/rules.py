@@ -1,0 +1,16 @@
+"""Elementwise functions whose own derivative rules differ from what JAX would derive."""
+
+import jax
+import jax.numpy as jnp
+
+rounding = jax.custom_jvp(lambda x: jnp.round(x))
+rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
+
+reversed_gradient = jax.custom_vjp(lambda x: x)
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (-d_out,))
+
+clipping_its_gradient = jax.custom_vjp(lambda x: x)
+clipping_its_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (jnp.clip(d_out, -0.1, 0.1),))
+
+clipping_in_training = jax.custom_vjp(lambda x: x)
+clipping_in_training.defvjp(lambda x: (jnp.clip(x, -1, 1), None), lambda _, d_out: (d_out,))
