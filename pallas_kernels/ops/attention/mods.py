@@ -59,6 +59,14 @@ class Mod:
     """If it indexes tables, the same function with those entries as its last operands."""
     lookups: tuple[Lookup, ...] = dataclasses.field(default=(), repr=False)
     """Of a scalarized mod."""
+    value_by_rules: ScalarFunction | None = dataclasses.field(default=None, repr=False)
+    """If it has derivative rules of its own, the value that they return."""
+
+    @property
+    def in_training(self) -> Self:
+        """Under `jax.grad` the forward pass must have the scores that the backward pass makes again."""
+        scalarized = self.scalarized and self.scalarized.in_training
+        return dataclasses.replace(self, value=self.value_by_rules or self.value, scalarized=scalarized)
 
     @property
     def for_kernels(self) -> "Mod":

@@ -174,8 +174,9 @@ class AttentionProblem(Problem):
     def forward_pass(self) -> Self:
         """The pass that gives this one its output and statistics."""
         inputs = {name: self.inputs[name] for name in (*MAIN_OPERANDS, *self.auxiliary_operands)}
+        score_mod = self.score_mod and self.score_mod.in_training
         forward = dataclasses.replace(
-            self, pass_name=Pass.FORWARD, for_gradients=True, auxiliary_gradients=()
+            self, pass_name=Pass.FORWARD, for_gradients=True, auxiliary_gradients=(), score_mod=score_mod
         )
         return forward.with_operands(inputs)
 

@@ -212,7 +212,10 @@ def _build(
         *(x.index.unsupported_reason for x in lookups if x.by == "both"),
     ]
     reason = next(filter(None, reasons), None)
-    if name == "score_mod" and not _has_slopes(function, scalars):
+    with_calls = str(jax.make_jaxpr(function)(*scalars)) if name == "score_mod" else ""
+    has_rules = "custom_jvp_call" in with_calls or "custom_vjp_call" in with_calls
+    by_rules = inline(lambda *values: jax.vjp(function, *values)[0], scalars) if has_rules else None
+    if "custom_vjp_call" in with_calls and not _has_slopes(function, scalars):
         reason = "has a custom_vjp that is not linear in its cotangent"
     elif name == "score_mod":
         floats = floats_among(scalars)
@@ -234,6 +237,7 @@ def _build(
         operand_slopes=operand_slopes,
         lookups=lookups,
         is_wide=is_wide,
+        value_by_rules=by_rules,
     )
 
 
@@ -296,8 +300,6 @@ def _depends_on(index: ScalarFunction, inputs: Sequence[By]) -> By:
 
 def _has_slopes(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct]) -> bool:
     """Whether its gradients are multiples of the cotangent. Those of a rule that clips are not."""
-    if "custom_vjp_call" not in str(jax.make_jaxpr(function)(*scalars)):
-        return True
 
     def transpose_back(*values: jax.Array) -> Any:
         out, pull_back = jax.vjp(function, *values)

@@ -12,7 +12,7 @@ from pallas_kernels.ops.attention import tracing
 from tests.ops.attention import harness
 from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu
-from tests.support.rules import clipping_its_gradient, reversed_gradient
+from tests.support.rules import clipping_in_training, clipping_its_gradient, reversed_gradient
 
 BATCH, HEADS, SIZE = 2, 3, 64
 SLOPES = np.float32([0.5, 0.25, 0.125])
@@ -101,6 +101,27 @@ def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient(implementation):
         return jax.jit(jax.grad(loss))(arrays["query"])
 
     assert_close(d_query(branching), d_query(selecting))
+
+
+@pytest.mark.parametrize("implementation", harness.implementations(core=["xla", "hopper"]))
+def test_training_sees_the_value_that_a_rule_returns(implementation):
+    arrays = harness.inputs(1, 16, 16, 2)
+
+    def trained(function):
+        def attend(query):
+            given = arrays | {"query": query, "implementation": implementation}
+            return pk.flash_attention(**given, score_mod=lambda score, *_: function(score))
+
+        def both_passes(query):
+            out, pull_back = jax.vjp(attend, query)
+            return out, pull_back(out)
+
+        return jax.jit(both_passes)(arrays["query"])
+
+    def by_hand(x):
+        return lax.stop_gradient(jnp.clip(x, -1, 1)) + (x - lax.stop_gradient(x))
+
+    assert_close(trained(clipping_in_training), trained(by_hand))
 
 
 @pytest.mark.filterwarnings("ignore:.*not linear in its cotangent")

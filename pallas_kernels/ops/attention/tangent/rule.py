@@ -35,7 +35,7 @@ def _attend_jvp(
     forward = dataclasses.replace(problem.forward_pass(), later_gradients=tuple(sorted(later_gradients)))
     # A policy cannot see into a `custom_jvp`.
     known = keepable(attend(forward, run, push, inputs), "attention")
-    found = push(problem, {**inputs, **known}, moving)
+    found = push(dataclasses.replace(problem, score_mod=forward.score_mod), {**inputs, **known}, moving)
     # `row_max` only shifts `log_sum`, which carries the whole derivative of their sum.
     outputs = {name: known[name] for name in problem.outputs}
     return outputs, {name: found.get(name, jnp.zeros_like(x)) for name, x in outputs.items()}
