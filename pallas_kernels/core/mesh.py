@@ -21,6 +21,12 @@ def resharded(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     return x if jax.typeof(x).sharding == sharding else jax.reshard(x, sharding)
 
 
+def replicated_like(indices: jax.Array) -> NamedSharding | None:
+    """A gather's `out_sharding`, which JAX cannot infer if a `vmap` over an explicit axis maps only these."""
+    sharding = jax.typeof(indices).sharding
+    return sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+
+
 def left_to_compiler[T](fn: Callable[..., T], out_sharding: Any, *operands: Any) -> T:
     """`fn(*operands)`, with the compiler in charge of the explicit axes that would make JAX refuse it."""
     mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from pallas_kernels.core import compat
 from pallas_kernels.core.composite import Composite
 from pallas_kernels.core.mesh import left_to_compiler, mesh_of, resharded
 from pallas_kernels.core.problem import Arrays, Problem, is_symbolic
@@ -99,7 +100,8 @@ class Split:
         for axis in _flat([entry]):
             parts = self._parts((*usable, axis))
             is_even = 0 not in sizes and all(size % parts == 0 or parts % size == 0 for size in sizes)
-            if axis not in self.in_use and is_even and any(size % parts == 0 for size in sizes):
+            is_free = axis not in (*self.in_use, *compat.mapped_mesh_axes())
+            if is_free and is_even and any(size % parts == 0 for size in sizes):
                 usable = (*usable, axis)
         return usable
 

@@ -262,6 +262,22 @@ def test_per_example_gradients_over_an_explicit_axis_take_weights_on_no_mesh(nam
     assert_close(got, per_example(weights, x))
 
 
+@pytest.mark.parametrize("name", ["matmul", "linear_cross_entropy", "expert_mlp"])
+def test_vmap_gathers_weights_that_are_stored_in_shards_over_its_own_axis(name):
+    fn, (shape, *others) = _WITH_WEIGHTS[name]
+    mesh, (x, *weights) = cpu_mesh("explicit"), normal((2, *shape), *others)
+
+    @jax.jit
+    @jax.grad
+    def gradients(weights, x):
+        return (jax.vmap(lambda x: fn(x, *weights))(x) ** 2).sum()
+
+    spec = {"matmul": P("data"), "linear_cross_entropy": P(None, "data"), "expert_mlp": P(None, None, "data")}
+    with jax.set_mesh(mesh):
+        got = gradients([jax.device_put(weights[0], spec[name]), *weights[1:]], jax.device_put(x, P("data")))
+    assert_close(got, gradients(weights, x))
+
+
 def test_the_expert_layer_runs_eagerly_over_explicit_axes():
     mesh, args = cpu_mesh("explicit"), normal(*_WITH_WEIGHTS["expert_mlp"][1])
     with jax.set_mesh(mesh):

@@ -98,6 +98,8 @@ def expert_mlp(
     inputs = dataclasses.replace(inputs, constants=constants)
     if 0 in (parameters["w_gate"].shape[0], choices.size, tokens.size):
         return jnp.zeros_like(vary_together(inputs).x, out_dtype)
+    if epilogue is None and inputs.mesh.explicit_axes and _closes_over_mesh(layer, product):
+        return composed.run_around_gate(layer, inputs)
     if options.is_plain_jax or epilogue is None or are_too_wide(constants, product.dtype):
         return over_explicit_axes(
             functools.partial(composed.run, layer), inputs, splits_hidden=bool(epilogue)
@@ -106,6 +108,11 @@ def expert_mlp(
     if partitioned.has_automatic_axes(inputs):
         return partitioned.run(layer, start, inputs)
     return over_explicit_axes(functools.partial(fused.run, layer, start), inputs, splits_hidden=True)
+
+
+def _closes_over_mesh(layer: Layer, product: jax.core.ShapedArray) -> bool:
+    traced = jax.make_jaxpr(layer.function)(*[product] * layer.arguments)
+    return any(jax.typeof(x).sharding.mesh.explicit_axes for x in traced.consts)
 
 
 def _array(name: str, x: Any) -> jax.Array:

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.core.mesh import replicated_like
 from pallas_kernels.core.precision import sum_dtype
 from pallas_kernels.core.problem import Arrays, Specs
 from pallas_kernels.dispatch.checkpoint import keepable
@@ -153,7 +154,8 @@ def _backward(products: _Products, saved: _Saved, d_out: jax.Array) -> tuple[_Op
     if d_hidden is not None and "weights" in own:
         d_weights = take((hidden * d_hidden.astype(wide)).sum(2)[0], routing.rows)
         if "bias" in kept.down:
-            chosen = kept.down["bias"][:, 0].at[routing.experts].get(mode="clip")
+            biases, experts = kept.down["bias"][:, 0], routing.experts
+            chosen = biases.at[experts].get(mode="clip", out_sharding=replicated_like(experts))
             d_weights += (chosen.astype(wide) * d_out[:, None].astype(wide)).sum(2)
         d_weights = jnp.where(routing.is_served, d_weights, 0).astype(kept.weights.dtype)
     if d_hidden is not None and (wanted := [*["lhs"] * ("x" in own), *of_up]):

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.ops.matmul.activation import Activation
 from pallas_kernels.ops.matmul.call import Operand, Options
@@ -34,6 +35,10 @@ class Inputs:
     offset: jax.Array
     constants: list[jax.Array]
     """The scalars that an elementwise gate closes over."""
+
+    @property
+    def mesh(self) -> jax.sharding.AbstractMesh:
+        return mesh_of([jax.typeof(x) for x in jax.tree.leaves(self)])
 
     def flattened(self) -> Self:
         """With one axis of tokens."""

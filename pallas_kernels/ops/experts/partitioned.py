@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.core.composite import Composite, Device
-from pallas_kernels.core.mesh import mesh_of
 from pallas_kernels.core.problem import Arrays, PassName, Specs, describe_operands
 from pallas_kernels.core.quantized import Quantized
 from pallas_kernels.dispatch.reverse_only import reverse_only
@@ -94,7 +93,7 @@ class LayerProblem(Composite):
 
 def has_automatic_axes(inputs: Inputs) -> bool:
     """The compiler does not split a kernel inside a `shard_map`, so there they do not count."""
-    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(inputs)])
+    mesh = inputs.mesh
     return not mesh.manual_axes and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 

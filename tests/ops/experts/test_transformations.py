@@ -119,6 +119,32 @@ def test_an_activation_with_calls_and_a_learned_slope_trains_on_a_mesh(call, kin
     assert_close(got, gradients(loss, tokens, slope), 1e-5)
 
 
+def normalized(scale, y):
+    return scale[None] * y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("kind", ["explicit", pytest.param("mixed", marks=pytest.mark.slow)])
+def test_a_gate_that_no_kernel_takes_may_close_over_learned_arrays_on_a_mesh(kind, implementation):
+    def run(scale, named):
+        activation = functools.partial(normalized, scale)
+        return pk.expert_mlp(**named, activation=activation, implementation=implementation)
+
+    def gradients(scale, named):
+        def loss(scale, floats):
+            return (run(scale, named | floats) ** 2).sum()
+
+        floats = {name: x for name, x in named.items() if name != "experts"}
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(scale, floats)
+
+    mesh, scale = cpu_mesh(kind), np.linspace(0.5, 1.5, 16, dtype="float32")
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(scale, P()), placed(mesh, GIVEN, "data", ("model", None, None))
+        got = gradients(*sharded)
+        assert kind == "mixed" or "all-gather" not in collectives(jax.jit(run).lower(*sharded).compile())
+    assert_close(got, gradients(scale, GIVEN), 1e-5)
+
+
 DOUBLE = jnp.float32([2])
 doubling = jax.custom_vjp(lambda x: x * DOUBLE[0])
 doubling.defvjp(lambda x: (2 * x, None), lambda _, d_out: (2 * d_out,))
@@ -201,12 +227,16 @@ def test_each_device_multiplies_its_own_share_and_a_gates_scalar_gets_the_whole_
 
 
 @BOTH_WAYS
-def test_vmap_routes_each_batch_apart(implementation):
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_vmap_routes_each_batch_apart(is_sharded, implementation):
     def run(x, experts, weights, **shared):
         own = functools.partial(pk.expert_mlp, **shared, implementation=implementation)
         return jax.vmap(own)(x, experts, weights)
 
-    assert_close(gradients_of(run, GIVEN), expected())
+    mesh = cpu_mesh("explicit") if is_sharded else None
+    with jax.set_mesh(mesh):
+        got = gradients_of(run, placed(mesh, GIVEN, "data", ("model", None, None)) if mesh else GIVEN)
+    assert_close(got, expected())
 
 
 @BOTH_WAYS
