@@ -54,7 +54,7 @@ class Activation:
     @functools.cached_property
     def in_training(self) -> "Activation":
         """Under `jax.grad`, a function with its own rule has the value that this rule returns."""
-        if not any(step in ("custom_jvp_call", "custom_vjp_call") for step, _ in _steps(self.function.jaxpr)):
+        if not _has_rules(self.function.jaxpr):
             return self
         types: list[Any] = self.function.program.in_avals
         run = functools.partial(self.function.run, elementwise.bind)
@@ -138,8 +138,8 @@ def trace_activation(
     try:
         scalar = trace(in_same_dtype, element)
         traces = [(whole, scalar)]
-        if any(step == "custom_vjp_call" for step, _ in _steps(whole.jaxpr)):
-            # Its rule may see the whole cotangent, as one that clips a gradient's norm does.
+        if _has_rules(whole.jaxpr) and jnp.issubdtype(product.dtype, jnp.inexact):
+            # A rule may read the whole array, as one that clips a gradient's norm does.
             traces.append((trace(pulled_back, product), trace(pulled_back, element)))
     except Exception:  # It ran on the array, so it needs an axis. After the kernel, any function is right.
         return None
@@ -165,6 +165,10 @@ def _runs_on(function: Callable[..., Any], argument: jax.core.ShapedArray) -> bo
     except Exception:
         return False
     return True
+
+
+def _has_rules(jaxpr: core.Jaxpr) -> bool:
+    return any(step in ("custom_jvp_call", "custom_vjp_call") for step, _ in _steps(jaxpr))
 
 
 def _is_pointwise(jaxpr: core.Jaxpr) -> bool:

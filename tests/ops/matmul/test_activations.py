@@ -14,7 +14,7 @@ from pallas_kernels.ops.matmul.activation import trace_activation
 from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu, lower_for
 from tests.support.products import KERNELS
-from tests.support.rules import clipping_in_training, reversed_gradient, rounding
+from tests.support.rules import clipping_in_training, reversed_gradient, rounding, sign_within_a_deviation
 
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 
@@ -95,7 +95,9 @@ def test_jitted_activations_differ_by_the_scalars_that_they_hold():
 
 
 @pytest.mark.usefixtures("on_the_cpu")
-@pytest.mark.parametrize("with_rule", [rounding, reversed_gradient, clipping_in_training])
+@pytest.mark.parametrize(
+    "with_rule", [rounding, reversed_gradient, clipping_in_training, sign_within_a_deviation]
+)
 def test_derivatives_see_the_value_that_an_activations_own_rule_returns(with_rule):
     x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
 
