@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -144,34 +145,39 @@ def _is_on_scalars(equation: core.JaxprEqn) -> bool:
 
 
 def bind_without_calls(
-    equation: core.JaxprEqn, arguments: list[Any], *, is_transposed: bool = False
+    equation: core.JaxprEqn, arguments: list[Any], *, is_transposed: bool = False, taken: Any = True
 ) -> Sequence[Any]:
     """Inlines all calls and branches. Custom derivatives are lost, so differentiate a program first.
 
-    If the result `is_transposed`, a branch that is not taken gets zeros, so that its NaN reach no gradient.
+    If the result `is_transposed`, a branch reads zeros unless it is `taken`, so its NaN reach no gradient.
     """
-    apply = functools.partial(bind_without_calls, is_transposed=is_transposed)
-    if equation.primitive.name == "cond":
+    name = equation.primitive.name
+    apply = functools.partial(bind_without_calls, is_transposed=is_transposed, taken=taken)
+    if name == "cond":
         index, *operands = arguments
 
-        def given_to(number: int, x: Any) -> Any:
-            is_guarded = is_transposed and not jnp.ndim(x) and jnp.issubdtype(x.dtype, jnp.floating)
-            return lax.select(index == number, x, lax.full_like(x, 0)) if is_guarded else x
+        def branch(number: int, body: core.ClosedJaxpr) -> list[Any]:
+            here = taken & (index == number) if is_transposed else True
+            guarded = (x if jnp.ndim(x) else _zero_unless(here, x) for x in operands)
+            return run(body, functools.partial(apply, taken=here), *guarded)
 
-        first, *others = (
-            run(branch, apply, *(given_to(number, x) for x in operands))
-            for number, branch in enumerate(equation.params["branches"])
-        )
+        first, *others = itertools.starmap(branch, enumerate(equation.params["branches"]))
         for number, results in enumerate(others, start=1):
             first = [lax.select(index == number, new, old) for new, old in zip(results, first, strict=True)]
         return first
-    if equation.primitive.name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
+    if name in ("empty", "empty2"):  # Autodiff's filler for another branch's residuals.
         filler: Any = equation.outvars[0].aval
         return [np.zeros(filler.shape, filler.dtype)]
-    body = INLINED_BODIES.get(equation.primitive.name)
-    if body is None:
-        return bind_on_one_device(equation, arguments)
-    return run(equation.params[body], apply, *arguments)
+    if name in INLINED_BODIES:
+        return run(equation.params[INLINED_BODIES[name]], apply, *arguments)
+    if name in LOOKUPS:  # Guarding the table itself would copy it for each element.
+        return [_zero_unless(taken, x) for x in bind_on_one_device(equation, arguments)]
+    return bind_on_one_device(equation, [_zero_unless(taken, x) if jnp.ndim(x) else x for x in arguments])
+
+
+def _zero_unless(taken: Any, x: Any) -> Any:
+    is_guarded = taken is not True and jnp.issubdtype(x.dtype, jnp.floating)
+    return lax.select(taken, x, lax.full_like(x, 0)) if is_guarded else x
 
 
 def bind_on_blocks(equation: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:

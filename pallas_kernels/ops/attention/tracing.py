@@ -19,6 +19,7 @@ from pallas_kernels.core.problem import Arrays
 from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.dispatch.sharding import gathered
 from pallas_kernels.ops.attention import scalarize
+from pallas_kernels.ops.attention.linearity import has_slopes
 from pallas_kernels.ops.attention.mods import By, Lookup, Mod, floats_among
 from pallas_kernels.ops.attention.ranges import Ranges
 
@@ -215,7 +216,7 @@ def _build(
     with_calls = str(jax.make_jaxpr(function)(*scalars)) if name == "score_mod" else ""
     has_rules = "custom_jvp_call" in with_calls or "custom_vjp_call" in with_calls
     by_rules = inline(lambda *values: jax.vjp(function, *values)[0], scalars) if has_rules else None
-    if "custom_vjp_call" in with_calls and not _has_slopes(function, scalars):
+    if "custom_vjp_call" in with_calls and not has_slopes(function, scalars):
         reason = "has a custom_vjp that is not linear in its cotangent"
     elif name == "score_mod":
         floats = floats_among(scalars)
@@ -296,22 +297,6 @@ def _depends_on(index: ScalarFunction, inputs: Sequence[By]) -> By:
             gain = sum(float(sign) * term for sign, term in zip(signs, terms, strict=True))
         known |= dict.fromkeys(equation.outvars, gain)
     return "distance" if known[index.jaxpr.outvars[0]] == 0 else "both"  # type: ignore[index]
-
-
-def _has_slopes(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStruct]) -> bool:
-    """Whether its gradients are multiples of the cotangent. Those of a rule that clips are not."""
-
-    def transpose_back(*values: jax.Array) -> Any:
-        out, pull_back = jax.vjp(function, *values)
-        floats = floats_among(scalars)
-        transposed = jax.linear_transpose(lambda d_out: [pull_back(d_out)[i] for i in floats], out)
-        return transposed([values[i] for i in floats])
-
-    try:
-        jax.eval_shape(transpose_back, *scalars)
-    except (AssertionError, NotImplementedError):  # How JAX refuses to transpose what is not linear.
-        return False
-    return True
 
 
 def _jvp(function: Callable[..., Any], count: int, *scalars_and_tangents: jax.Array) -> Any:

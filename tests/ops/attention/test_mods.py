@@ -1,5 +1,7 @@
 """Tracing a user's function keeps its values and derivatives, and says truly whether kernels can lower it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from pallas_kernels.ops.attention import tracing
 from tests.ops.attention import harness
 from tests.support.comparing import assert_close
 from tests.support.offline import compile_for_gpu
-from tests.support.rules import clipping_in_training, clipping_its_gradient, reversed_gradient
+from tests.support.rules import clipping_in_training, clipping_its_gradient, reversed_gradient, with_backward
 
 BATCH, HEADS, SIZE = 2, 3, 64
 SLOPES = np.float32([0.5, 0.25, 0.125])
@@ -103,6 +105,34 @@ def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient(implementation):
     assert_close(d_query(branching), d_query(selecting))
 
 
+TABLE_IN_A_BRANCH = {
+    "lookup": lambda table, head, distance: table[head] * jnp.log(distance),
+    "whole": lambda table, head, distance: (table * jnp.log(distance)).mean(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*computes with arrays")
+@pytest.mark.parametrize("name", TABLE_IN_A_BRANCH)
+def test_a_branch_that_is_not_taken_puts_no_nan_in_a_tables_gradient(name):
+    arrays, bias = harness.inputs(1, 16, 16, 2), TABLE_IN_A_BRANCH[name]
+
+    def branching(table, score, batch, head, q_index, kv_index):
+        distance = jnp.float32(q_index - kv_index)
+        return lax.cond(distance > 0, lambda: score - bias(table, head, distance), lambda: score)
+
+    def selecting(table, score, batch, head, q_index, kv_index):
+        return score - bias(table, head, jnp.maximum(jnp.float32(q_index - kv_index), 1))
+
+    def d_table(score_mod):
+        def loss(table):
+            out = pk.flash_attention(**arrays, score_mod=functools.partial(score_mod, table))
+            return (jnp.float32(out) ** 2).sum()
+
+        return jax.jit(jax.grad(loss))(jnp.float32([0.5, 1.5]))
+
+    assert_close(d_table(branching), d_table(selecting))
+
+
 @pytest.mark.parametrize("implementation", harness.implementations(core=["xla", "hopper"]))
 def test_training_sees_the_value_that_a_rule_returns(implementation):
     arrays = harness.inputs(1, 16, 16, 2)
@@ -138,6 +168,30 @@ def test_a_rule_that_clips_gradients_runs_forward_and_is_refused_in_training(has
     assert_close(attend(arrays["query"]), pk.flash_attention(**arrays))
     with pytest.raises(TypeError, match="custom_vjp that is not linear in its cotangent"):
         jax.grad(lambda query: attend(query).sum())(arrays["query"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_linear"),
+    [
+        (lambda x, d_out: jnp.where(abs(x) < 1, d_out, 0), True),
+        (lambda x, d_out: (d_out + d_out * jnp.tanh(x)) / 2, True),
+        (lambda x, d_out: jnp.zeros_like(d_out), True),
+        (lambda x, d_out: lax.cond(x > 0, lambda: d_out, lambda: -d_out), True),
+        (lambda x, d_out: d_out + 0.1 * x, False),
+        (lambda x, d_out: d_out - jnp.clip(x, 0, 1), False),
+        (lambda x, d_out: d_out + jnp.float32(x > 0), False),
+        (lambda x, d_out: jnp.where(abs(x) < 1, d_out, x), False),
+        (lambda x, d_out: 0.1 * x, False),
+    ],
+)
+def test_only_a_rule_that_adds_nothing_to_the_gradient_has_slopes(rule, is_linear):
+    table = jnp.ones(16)
+
+    def score_mod(score, batch, head, q_index, kv_index):
+        return with_backward(rule)((score + table[kv_index]) / table[head])
+
+    mod, _ = tracing.trace_score_mod(score_mod, 1, 2, np.dtype("float32"))
+    assert (mod.with_tangent is not None) == is_linear
 
 
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *OBSTRUCTED])
