@@ -22,7 +22,7 @@ from pallas_kernels.tuner.autotuning import autotune
 from pallas_kernels.tuner.program import tune
 from pallas_kernels.tuner.report import TuningReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Finding",
     "Quantized",
