@@ -34,12 +34,14 @@ def has_slopes(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStr
     except (AssertionError, NotImplementedError):  # How JAX refuses to transpose what is not linear.
         return False
     affine = ScalarFunction.trace(pull_back, [scalars[0], *scalars])
-    return _has_no_offset(affine.rewritten(elementwise.bind_without_calls).jaxpr)
+    return _has_no_offset(affine.rewritten(elementwise.bind_without_calls).program)
 
 
-def _has_no_offset(affine: core.Jaxpr) -> bool:
+def _has_no_offset(affine: core.ClosedJaxpr) -> bool:
     """Whether its results are zero where its first argument is. JAX transposes a sum without checking."""
-    zeros = {affine.invars[0]}
+    constants = zip(affine.jaxpr.constvars, affine.consts, strict=True)
+    known = ((variable, x) for variable, x in constants if not isinstance(x, jax.core.Tracer))
+    zeros = {affine.jaxpr.invars[0], *(variable for variable, x in known if not np.any(np.asarray(x)))}
 
     def is_zero(atom: Any) -> bool:
         return not np.any(atom.val) if isinstance(atom, core.Literal) else atom in zeros
@@ -52,4 +54,4 @@ def _has_no_offset(affine: core.Jaxpr) -> bool:
         terms = equation.invars if name == "convert_element_type" else floats(equation.invars)
         if (all if name in _ZERO_IF_ALL_ARE else any)(map(is_zero, terms)):
             zeros.update(floats(equation.outvars))
-    return all(map(is_zero, affine.outvars))
+    return all(map(is_zero, affine.jaxpr.outvars))

@@ -22,9 +22,9 @@ _POINTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
     cbrt ceil clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp
     exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max
-    min mul name ne neg nextafter not one_minus_square or polygamma population_count pow real reduce_precision
-    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor zeta pvary reshard""".split()  # noqa: SIM905
+    min mul name ne neg nextafter not one_minus_square or polygamma polynomial population_count pow real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor zeta pvary reshard""".split()  # noqa: SIM905
 )
 _CALLS = frozenset(
     {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "cond"}
@@ -131,8 +131,10 @@ def trace_activation(
     if whole.effects or not _is_pointwise(whole.jaxpr):
         return None
 
-    def pulled_back(*xs: jax.Array) -> Sequence[jax.Array]:
-        return jax.vjp(in_same_dtype, *xs)[1](xs[0])
+    def pulled_back(argument: jax.core.ShapedArray) -> core.ClosedJaxpr:
+        """Without calls, whose residuals differ between arrays and scalars."""
+        program = ScalarFunction(trace(lambda *xs: jax.vjp(in_same_dtype, *xs)[1](xs[0]), argument))
+        return program.rewritten(elementwise.bind_without_calls).without_dead_code().program
 
     element = product.update(shape=(), sharding=product.sharding.update(spec=jax.P()))
     try:
@@ -140,7 +142,7 @@ def trace_activation(
         traces = [(whole, scalar)]
         if _has_rules(whole.jaxpr) and jnp.issubdtype(product.dtype, jnp.inexact):
             # A rule may read the whole array, as one that clips a gradient's norm does.
-            traces.append((trace(pulled_back, product), trace(pulled_back, element)))
+            traces.append((pulled_back(product), pulled_back(element)))
     except Exception:  # It ran on the array, so it needs an axis. After the kernel, any function is right.
         return None
     for on_array, on_scalar in traces:

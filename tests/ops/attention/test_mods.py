@@ -170,12 +170,16 @@ def test_a_rule_that_clips_gradients_runs_forward_and_is_refused_in_training(has
         jax.grad(lambda query: attend(query).sum())(arrays["query"])
 
 
+ZERO = jnp.zeros(())
+
+
 @pytest.mark.parametrize(
     ("rule", "is_linear"),
     [
         (lambda x, d_out: jnp.where(abs(x) < 1, d_out, 0), True),
         (lambda x, d_out: (d_out + d_out * jnp.tanh(x)) / 2, True),
         (lambda x, d_out: jnp.zeros_like(d_out), True),
+        (lambda x, d_out: jnp.where(x > 0, d_out, ZERO), True),
         (lambda x, d_out: lax.cond(x > 0, lambda: d_out, lambda: -d_out), True),
         (lambda x, d_out: d_out + 0.1 * x, False),
         (lambda x, d_out: d_out - jnp.clip(x, 0, 1), False),

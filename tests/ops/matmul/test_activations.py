@@ -65,6 +65,17 @@ def test_the_form_for_kernels_is_right_everywhere(name):
     assert_right(name, jax.jit(activation.on_block)(POINTS))
 
 
+@pytest.mark.quick
+def test_every_elementwise_function_of_jax_nn_can_be_fused_also_after_a_rule():
+    names = """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu
+        sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus tanh"""
+    functions = {name: getattr(jax.nn, name) for name in names.split()}
+    functions["exact gelu"] = functools.partial(jax.nn.gelu, approximate=False)
+    for name, function in functions.items():
+        for form in (function, jax.jit(lambda y, function=function: function(jax.nn.relu(y)))):
+            assert trace_activation(form, jax.typeof(POINTS)), name
+
+
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "relu")) for name in FUNCTIONS]
