@@ -105,6 +105,11 @@ def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient(implementation):
     assert_close(d_query(branching), d_query(selecting))
 
 
+def exact_inputs():
+    """For two calls that a GPU gives to different kernels, which round 16 bits differently."""
+    return harness.inputs(1, 16, 16, 2, dtype=jnp.float32) | {"precision": "highest"}
+
+
 TABLE_IN_A_BRANCH = {
     "lookup": lambda table, head, distance: table[head] * jnp.log(distance),
     "whole": lambda table, head, distance: (table * jnp.log(distance)).mean(),
@@ -114,7 +119,7 @@ TABLE_IN_A_BRANCH = {
 @pytest.mark.filterwarnings("ignore:.*computes with arrays")
 @pytest.mark.parametrize("name", TABLE_IN_A_BRANCH)
 def test_a_branch_that_is_not_taken_puts_no_nan_in_a_tables_gradient(name):
-    arrays, bias = harness.inputs(1, 16, 16, 2), TABLE_IN_A_BRANCH[name]
+    arrays, bias = exact_inputs(), TABLE_IN_A_BRANCH[name]
 
     def branching(table, score, batch, head, q_index, kv_index):
         distance = jnp.float32(q_index - kv_index)
@@ -126,7 +131,7 @@ def test_a_branch_that_is_not_taken_puts_no_nan_in_a_tables_gradient(name):
     def d_table(score_mod):
         def loss(table):
             out = pk.flash_attention(**arrays, score_mod=functools.partial(score_mod, table))
-            return (jnp.float32(out) ** 2).sum()
+            return (out**2).sum()
 
         return jax.jit(jax.grad(loss))(jnp.float32([0.5, 1.5]))
 
@@ -157,7 +162,7 @@ def test_training_sees_the_value_that_a_rule_returns(implementation):
 @pytest.mark.filterwarnings("ignore:.*not linear in its cotangent")
 @pytest.mark.parametrize("has_table", [False, True])
 def test_a_rule_that_clips_gradients_runs_forward_and_is_refused_in_training(has_table):
-    arrays, zeros = harness.inputs(1, 16, 16, 2), jnp.zeros(16)
+    arrays, zeros = exact_inputs(), jnp.zeros(16)
 
     def attend(query):
         def score_mod(score, batch, head, q_index, kv_index):
