@@ -14,7 +14,7 @@ from tests.support.offline import pretending
 
 TUNING = Path(__file__).parents[2] / "tuning"
 WORKLOADS = sorted(TUNING.glob("*.json"))
-CARDS = ["NVIDIA H200"]
+CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200"]
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -45,15 +45,15 @@ def test_the_loss_head_and_paged_decoding_have_results(card):
     calls = files.read_calls(TUNING / "gpt2.json", {"forms": ["loss", "paged"]})
     with pretending(card):
         choices = [choice for call in calls for choice in record(call.ours(), call.abstract_inputs())]
-    tuned = {choice.problem.operation for choice in choices if choice.source == "the shipped tables"}
+    tuned = {choice.problem.operation for choice in choices if "the shipped table" in choice.source}
     assert tuned == {"attention", "cached_attention", "loss", "matmul"}
 
 
-@pytest.mark.parametrize(("card", "is_kin"), [("H100", True), ("GH200", True), ("H100 PCIe", False)])
+@pytest.mark.parametrize(("card", "is_kin"), [("H100 NVL", True), ("GH200", True), ("H100 PCIe", False)])
 def test_a_table_serves_the_cards_that_have_the_same_cores(card, is_kin):
     chip, call = named(card), Matmul(m=8192, n=14336, k=4096, gated=True, activation="silu")
     (choice,) = record(call.ours(), call.abstract_inputs())
     request = lookup.TuningRequest(choice.problem, chip, eligible(choice.problem, chip))
     assert lookup.stored(request, [], reach="exact") is None
     found = lookup.stored(request, [])
-    assert (found is not None and "the shipped table of the NVIDIA H200" in found.source) == is_kin
+    assert (found is not None and "the shipped table of the NVIDIA H" in found.source) == is_kin
