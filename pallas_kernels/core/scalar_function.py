@@ -38,6 +38,20 @@ class ScalarFunction:
         live, _ = partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars), instantiate=True)
         return type(self)(core.ClosedJaxpr(live, self.program.consts))
 
+    def inlined(self, *, is_transposed: bool = False) -> Self:
+        """Without calls, branches or dead code. It loses its own derivatives."""
+        apply = functools.partial(elementwise.bind_without_calls, is_transposed=is_transposed)
+        return self.rewritten(apply).without_dead_code()
+
+    def uses(self, *primitives: str) -> bool:
+        """Whether it has one of these, also inside a call."""
+        return not set(primitives).isdisjoint(_primitives(self.jaxpr))
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether a part of it has a derivative of its own."""
+        return self.uses("custom_jvp_call", "custom_vjp_call")
+
     def inputs_read(self, *outputs: int) -> list[bool]:
         """For each input, whether one of these outputs depends on it."""
         return partial_eval.dce_jaxpr(self.jaxpr, [i in outputs for i in range(len(self.jaxpr.outvars))])[1]
@@ -65,6 +79,13 @@ class ScalarFunction:
 
     def __repr__(self) -> str:
         return f"ScalarFunction({self.text!r})"
+
+
+def _primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _primitives(inner)
 
 
 def _array_digests(program: core.ClosedJaxpr) -> Iterator[str]:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pallas_kernels.core import elementwise
 from pallas_kernels.core.scalar_function import ScalarFunction
 from pallas_kernels.ops.attention.mods import floats_among
 
@@ -33,8 +32,7 @@ def has_slopes(function: Callable[..., Any], scalars: Sequence[jax.ShapeDtypeStr
         jax.eval_shape(transpose_back, *scalars)
     except (AssertionError, NotImplementedError):  # How JAX refuses to transpose what is not linear.
         return False
-    affine = ScalarFunction.trace(pull_back, [scalars[0], *scalars])
-    return _has_no_offset(affine.rewritten(elementwise.bind_without_calls).program)
+    return _has_no_offset(ScalarFunction.trace(pull_back, [scalars[0], *scalars]).inlined().program)
 
 
 def _has_no_offset(affine: core.ClosedJaxpr) -> bool:

@@ -143,7 +143,7 @@ def _needs_64_bits(whole: core.ClosedJaxpr) -> bool:
     """
     if not jax.enable_x64.value:
         return False
-    flat = ScalarFunction(whole).rewritten(elementwise.bind_without_calls).without_dead_code()
+    flat = ScalarFunction(whole).inlined()
     *score, batch, head, query, key = flat.jaxpr.invars
     split = _Split(flat.jaxpr, [*score, query, key])
     ranges = Ranges(flat.program, dict.fromkeys((batch, head, query, key), (-_FURTHEST, _FURTHEST)))
@@ -213,10 +213,10 @@ def _build(
         *(x.index.unsupported_reason for x in lookups if x.by == "both"),
     ]
     reason = next(filter(None, reasons), None)
-    with_calls = str(jax.make_jaxpr(function)(*scalars)) if name == "score_mod" else ""
-    has_rules = "custom_jvp_call" in with_calls or "custom_vjp_call" in with_calls
+    traced = ScalarFunction.trace(function, scalars)
+    has_rules = name == "score_mod" and traced.has_rules
     by_rules = inline(lambda *values: jax.vjp(function, *values)[0], scalars) if has_rules else None
-    if "custom_vjp_call" in with_calls and not has_slopes(function, scalars):
+    if has_rules and traced.uses("custom_vjp_call") and not has_slopes(function, scalars):
         reason = "has a custom_vjp that is not linear in its cotangent"
     elif name == "score_mod":
         floats = floats_among(scalars)
@@ -307,8 +307,7 @@ def _jvp(function: Callable[..., Any], count: int, *scalars_and_tangents: jax.Ar
         return function(*(replaced.get(i, x) for i, x in enumerate(scalars)))
 
     floats = tuple(scalars[i] for i in floats_among(scalars))
-    by_jvp = jax.make_jaxpr(functools.partial(jax.jvp, of_floats))(floats, tangents)
-    if "custom_lin" not in str(by_jvp):
+    if not ScalarFunction.trace(functools.partial(jax.jvp, of_floats), [floats, tangents]).uses("custom_lin"):
         return jax.jvp(of_floats, floats, tangents)
     # A `custom_vjp` has no forward mode.
     value, gradients = jax.value_and_grad(of_floats, range(len(floats)))(*floats)
@@ -330,8 +329,7 @@ def _inline(
     is_wide: bool = False,
     is_transposed: bool = False,
 ) -> ScalarFunction:
-    apply = functools.partial(elementwise.bind_without_calls, is_transposed=is_transposed)
-    inlined = ScalarFunction.trace(function, scalars).rewritten(apply).without_dead_code()
+    inlined = ScalarFunction.trace(function, scalars).inlined(is_transposed=is_transposed)
     if jax.enable_x64.value and not is_wide:
         return inlined.rewritten(_bind_in_32_bits).without_dead_code()
     return inlined

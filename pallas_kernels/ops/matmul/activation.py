@@ -54,7 +54,7 @@ class Activation:
     @functools.cached_property
     def in_training(self) -> "Activation":
         """Under `jax.grad`, a function with its own rule has the value that this rule returns."""
-        if not _has_rules(self.function.jaxpr):
+        if not self.function.has_rules:
             return self
         types: list[Any] = self.function.program.in_avals
         run = functools.partial(self.function.run, elementwise.bind)
@@ -134,13 +134,13 @@ def trace_activation(
     def pulled_back(argument: jax.core.ShapedArray) -> core.ClosedJaxpr:
         """Without calls, whose residuals differ between arrays and scalars."""
         program = ScalarFunction(trace(lambda *xs: jax.vjp(in_same_dtype, *xs)[1](xs[0]), argument))
-        return program.rewritten(elementwise.bind_without_calls).without_dead_code().program
+        return program.inlined().program
 
     element = product.update(shape=(), sharding=product.sharding.update(spec=jax.P()))
     try:
         scalar = trace(in_same_dtype, element)
         traces = [(whole, scalar)]
-        if _has_rules(whole.jaxpr) and jnp.issubdtype(product.dtype, jnp.inexact):
+        if ScalarFunction(whole).has_rules and jnp.issubdtype(product.dtype, jnp.inexact):
             # A rule may read the whole array, as one that clips a gradient's norm does.
             traces.append((pulled_back(product), pulled_back(element)))
     except Exception:  # It ran on the array, so it needs an axis. After the kernel, any function is right.
@@ -167,10 +167,6 @@ def _runs_on(function: Callable[..., Any], argument: jax.core.ShapedArray) -> bo
     except Exception:
         return False
     return True
-
-
-def _has_rules(jaxpr: core.Jaxpr) -> bool:
-    return any(step in ("custom_jvp_call", "custom_vjp_call") for step, _ in _steps(jaxpr))
 
 
 def _is_pointwise(jaxpr: core.Jaxpr) -> bool:
