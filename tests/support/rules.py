@@ -6,12 +6,6 @@ import jax.numpy as jnp
 rounding = jax.custom_jvp(lambda x: jnp.round(x))
 rounding.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangents))
 
-reversed_gradient = jax.custom_vjp(lambda x: x)
-reversed_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (-d_out,))
-
-clipping_its_gradient = jax.custom_vjp(lambda x: x)
-clipping_its_gradient.defvjp(lambda x: (x, None), lambda _, d_out: (jnp.clip(d_out, -0.1, 0.1),))
-
 
 def with_backward(rule):
     """The identity, whose gradient is `rule(x, d_out)`."""
@@ -19,6 +13,9 @@ def with_backward(rule):
     identity.defvjp(lambda x: (x, x), lambda x, d_out: (rule(x, d_out),))
     return identity
 
+
+reversed_gradient = with_backward(lambda _, d_out: -d_out)
+clipping_its_gradient = with_backward(lambda _, d_out: jnp.clip(d_out, -0.1, 0.1))
 
 sign_within_a_deviation = jax.custom_jvp(lambda x: jnp.sign(x))
 sign_within_a_deviation.defjvps(lambda tangent, _, x: jnp.where(abs(x) < jnp.std(x), tangent, 0))

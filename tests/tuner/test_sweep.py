@@ -52,6 +52,17 @@ def crowd(fake, monkeypatch):
             raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {state.message}")
         return error(problem, inputs, outputs)
 
+    def fail_in_pool(number, owner, name, failure):
+        original = getattr(owner, name)
+
+        def failing(*arguments):
+            if len(state.sizes) == number:
+                raise failure
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, failing)
+
+    state.fail_in_pool = fail_in_pool
     clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 60 * max(len(state.sizes) - 1, 0))
     monkeypatch.setattr(pool, "time", clock)
     monkeypatch.setattr(sweep, "Pool", make_pool)
@@ -81,37 +92,24 @@ def test_with_no_time_to_try_again_a_search_that_timed_the_default_is_kept(crowd
     assert (outcome.status, [result.search for result in folders.user().results()]) == (status, stored)
 
 
-def test_a_second_attempt_that_fails_leaves_the_first_ones_winner(crowd, monkeypatch):
-    def sample(problem, key, original=Doubling.sample):
-        if len(crowd.sizes) == 2:
-            raise RuntimeError("the device is lost")
-        return original(problem, key)
-
-    monkeypatch.setattr(Doubling, "sample", sample)
+def test_a_second_attempt_that_fails_leaves_the_first_ones_winner(crowd):
+    crowd.fail_in_pool(2, Doubling, "sample", RuntimeError("the device is lost"))
     call = DoublingCall(rows=8, behaviours=(10, 8, 9))
     (outcome,) = Sweep(calls=[call], results=folders.user(), workers=4).run()
     assert (crowd.sizes, outcome.winner.microseconds, outcome.search) == ([4, 1], 9, "quick")
 
 
-def test_a_library_that_does_not_compile_among_other_workers_is_tried_alone(crowd, fake, monkeypatch):
-    def run(*arguments, original=fake.LIBRARY.run):
-        if len(crowd.sizes) == 1:
-            raise jax.errors.JaxRuntimeError("INTERNAL: Failed to initialize BLAS support")
-        return original(*arguments)
-
-    monkeypatch.setattr(fake.LIBRARY, "run", run)
+def test_a_library_that_does_not_compile_among_other_workers_is_tried_alone(crowd, fake):
+    failure = jax.errors.JaxRuntimeError("INTERNAL: Failed to initialize BLAS support")
+    crowd.fail_in_pool(1, fake.LIBRARY, "run", failure)
     call = DoublingCall(rows=8, behaviours=(30, 25))
     (outcome,) = Sweep(calls=[call], results=folders.user(), workers=4).run()
     assert (crowd.sizes, outcome.winner.is_library) == ([4, 1], True)
 
 
-def test_a_worker_that_finds_no_room_for_its_context_is_tried_alone(crowd, monkeypatch):
-    def run_job(job, link, original=sweep.run_job):
-        if len(crowd.sizes) == 1:
-            raise RuntimeError("Unable to initialize backend 'cuda': INTERNAL: no supported devices found")
-        return original(job, link)
-
-    monkeypatch.setattr(sweep, "run_job", run_job)
+def test_a_worker_that_finds_no_room_for_its_context_is_tried_alone(crowd):
+    failure = RuntimeError("Unable to initialize backend 'cuda': INTERNAL: no supported devices found")
+    crowd.fail_in_pool(1, sweep, "run_job", failure)
     (outcome,) = Sweep(calls=[DoublingCall(rows=8)], results=folders.user(), workers=4).run()
     assert (crowd.sizes, outcome.winner.microseconds) == ([4, 1], 8)
 
