@@ -15,7 +15,6 @@ from tests.support.offline import pretending
 TUNING = Path(__file__).parents[2] / "tuning"
 WORKLOADS = sorted(TUNING.glob("*.json"))
 CARDS = ["NVIDIA H100 80GB HBM3", "NVIDIA H200"]
-
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -40,13 +39,21 @@ def test_every_plain_call_of_a_workload_finds_a_legal_result(workload, card):
             assert found.source == "the shipped tables"
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_loss_head_and_paged_decoding_have_results(card):
+def operations_by(is_wanted, card):
     calls = files.read_calls(TUNING / "gpt2.json", {"forms": ["loss", "paged"]})
     with pretending(card):
         choices = [choice for call in calls for choice in record(call.ours(), call.abstract_inputs())]
-    tuned = {choice.problem.operation for choice in choices if "the shipped table" in choice.source}
+    return {choice.problem.operation for choice in choices if is_wanted(choice.source)}
+
+
+def test_the_loss_head_and_paged_decoding_have_results():
+    tuned = operations_by(lambda source: source == "the shipped tables", "H200")
     assert tuned == {"attention", "cached_attention", "loss", "matmul"}
+
+
+def test_the_h100_takes_from_the_h200_what_its_own_table_lacks():
+    borrowed = operations_by(lambda source: source.endswith("the shipped table of the NVIDIA H200"), "H100")
+    assert borrowed == {"cached_attention", "loss", "matmul"}
 
 
 @pytest.mark.parametrize(("card", "is_kin"), [("H100 NVL", True), ("GH200", True), ("H100 PCIe", False)])
@@ -56,4 +63,4 @@ def test_a_table_serves_the_cards_that_have_the_same_cores(card, is_kin):
     request = lookup.TuningRequest(choice.problem, chip, eligible(choice.problem, chip))
     assert lookup.stored(request, [], reach="exact") is None
     found = lookup.stored(request, [])
-    assert (found is not None and "the shipped table of the NVIDIA H" in found.source) == is_kin
+    assert (found is not None and "the shipped table of the NVIDIA H100 80GB HBM3" in found.source) == is_kin
